@@ -1,0 +1,1 @@
+"""Plain torch references. Their dtypes and casts say where a correct result may round."""

@@ -1,0 +1,33 @@
+"""Rounding or bug? Numerical verification of IPU graphs against plain torch references.
+
+This file also loads under the SDK's Python 3.8, without torch, so every name is imported on use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ipuverify._budget import Verdict, assert_matches, compare
+    from ipuverify._errors import UsageError
+
+__version__ = "0.1.0"
+__all__ = ["UsageError", "Verdict", "assert_matches", "compare"]
+
+_HOMES = {
+    "UsageError": "_errors",
+    "Verdict": "_budget",
+    "assert_matches": "_budget",
+    "compare": "_budget",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ipuverify' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ipuverify.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What is verified: each test draws cases and hands them to the `verify` fixture."""
