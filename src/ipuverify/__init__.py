@@ -10,12 +10,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipuverify._budget import Verdict, assert_matches, compare
+    from ipuverify._case import Case
     from ipuverify._errors import UsageError
+    from ipuverify._layer import Layer, Operand, Stage
+    from ipuverify._placement import Split
 
 __version__ = "0.1.0"
-__all__ = ["UsageError", "Verdict", "assert_matches", "compare"]
+__all__ = [
+    "Case",
+    "Layer",
+    "Operand",
+    "Split",
+    "Stage",
+    "UsageError",
+    "Verdict",
+    "assert_matches",
+    "compare",
+]
 
 _HOMES = {
+    "Case": "_case",
+    "Layer": "_layer",
+    "Operand": "_layer",
+    "Split": "_placement",
+    "Stage": "_layer",
     "UsageError": "_errors",
     "Verdict": "_budget",
     "assert_matches": "_budget",

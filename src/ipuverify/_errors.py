@@ -1,5 +1,8 @@
 """The ways that a command can end."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -17,5 +20,18 @@ class UsageError(ValueError):
     """Bad usage or input. The message names the cause; commands print it without a traceback."""
 
 
+class Mismatch(AssertionError):
+    """A graph's result is not explained by rounding."""
+
+
 class DeviceError(RuntimeError):
     """A device or worker let a case down, so nothing is known about its numbers."""
+
+
+class Unsupported(Exception):
+    """A target cannot run this case. The message is the reason that it is skipped with."""
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in list(choices):
+        raise UsageError(f"{name} is {value!r}; use one of {', '.join(choices)}")

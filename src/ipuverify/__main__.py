@@ -1,0 +1,5 @@
+import sys
+
+from ipuverify._cli import main
+
+sys.exit(main())

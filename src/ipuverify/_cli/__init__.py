@@ -1,0 +1,48 @@
+"""The `ipuverify` command. Each subcommand is a module here, with `configure` and `main`."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import ipuverify
+from ipuverify._errors import DeviceError, Status, UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(Status.USAGE, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ipuverify", description=str(ipuverify.__doc__).splitlines()[0])
+    parser.add_argument("--version", action="version", version=ipuverify.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        text = str(module.__doc__)
+        command = commands.add_parser(
+            found.name, help=text.splitlines()[0], description=text, allow_abbrev=False
+        )
+        module.configure(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, others = parser.parse_known_args(argv)
+    if hasattr(args, "pytest_arguments"):
+        args.pytest_arguments = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    try:
+        return int(args.main(args))
+    except (UsageError, DeviceError) as error:
+        print(f"ipuverify: {error}", file=sys.stderr)
+        return Status.USAGE if isinstance(error, UsageError) else Status.DEVICE
+    except KeyboardInterrupt:
+        print("ipuverify: interrupted", file=sys.stderr)
+        return 130

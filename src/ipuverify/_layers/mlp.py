@@ -1,0 +1,55 @@
+"""The tensor-parallel gated MLP."""
+
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from ipuverify._layer import Layer, Operand, Stage, token_rows
+from ipuverify._placement import Split
+from ipuverify.references.mlp import gated_mlp
+
+COLUMNS = Split("data_parallel", "shards")
+PER_SHARD = Split("shards", "data_parallel", stacked=1)
+
+
+def mlp_weights(hidden: int, intermediate: int) -> dict[str, Operand]:
+    return {
+        "gate": Operand((intermediate, hidden), "weight", Split("shards")),
+        "up": Operand((intermediate, hidden), "weight", Split("shards")),
+        "down": Operand((hidden, intermediate), "weight", Split(None, "shards")),
+    }
+
+
+def mlp_operands(
+    tokens: int, hidden: int, intermediate: int, data_parallel: int = 1
+) -> dict[str, Operand]:
+    # The product of gate and up grows as the square of x.
+    x = token_rows(tokens, hidden, data_parallel, peak=lambda top: top**0.5 / 4)
+    return {"x": x, **mlp_weights(hidden, intermediate)}
+
+
+def partial_sums(product: Tensor, down: Tensor, shards: int) -> Tensor:
+    """What each shard contributes to the output: [shards, rows, hidden]."""
+    left = product.unflatten(1, (shards, -1)).transpose(0, 1)
+    return left @ down.unflatten(1, (shards, -1)).permute(1, 2, 0)
+
+
+MLP_STAGES = (
+    Stage("gate_proj", lambda x, gate: linear(x, gate), COLUMNS),
+    Stage("up_proj", lambda x, up: linear(x, up), COLUMNS),
+    Stage("activated", lambda gate_proj: silu(gate_proj), COLUMNS),
+    Stage("product", lambda activated, up_proj: activated * up_proj, COLUMNS),
+    Stage("partial", partial_sums, PER_SHARD),
+    Stage("y", lambda partial: partial.sum(0), summed=True),
+)
+
+GATED_MLP = Layer(
+    "gated_mlp",
+    reference=gated_mlp,
+    operands=mlp_operands,
+    graphs={
+        "popxl": "ipuverify._graphs.mlp:gated_mlp",
+        "torch": "ipuverify._eager.layers:gated_mlp",
+    },
+    partials=("float32", "float16"),
+    stages=MLP_STAGES,
+)

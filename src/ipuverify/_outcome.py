@@ -1,0 +1,66 @@
+"""What came of one case: the verdict on each output, as figures and in words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ipuverify._budget import Budget, Verdict
+
+_SEVERITY = ("pass", "inconclusive", "overflow", "fail")
+_LARGEST = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "reduction")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output or stage. `verdict` is on `copies[worst]`, the copy that fared worst.
+
+    After a failure, `replicas` has the replica that each element of `copies` came from.
+    """
+
+    name: str
+    verdict: Verdict
+    budget: Budget
+    copies: torch.Tensor
+    worst: int
+    replicas: torch.Tensor | None
+
+    def __str__(self) -> str:
+        text, index = str(self.verdict), self.verdict.worst_index
+        if self.replicas is None or index is None:
+            return text
+        replica = int(self.replicas[self.worst][index])
+        return text.replace("worst: index", f"worst: replica {replica}, index", 1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    comparisons: Sequence[Comparison]
+    overwritten: Sequence[str]
+
+    @property
+    def worst(self) -> Comparison:
+        return max(
+            self.comparisons,
+            key=lambda each: (_SEVERITY.index(each.verdict.status), each.verdict.used),
+        )
+
+    @property
+    def status(self) -> str:
+        return "fail" if self.overwritten else self.worst.verdict.status
+
+    def figures(self) -> dict[str, Any]:
+        """The worst output's figures, with each error at its largest over all outputs."""
+        each = [comparison.verdict.figures() for comparison in self.comparisons]
+        figures = self.worst.verdict.figures() | {"output": self.worst.name}
+        for name in (*_LARGEST, "rms", "headroom"):
+            values = [one[name] for one in each if one.get(name) is not None]
+            figures[name] = (min if name == "headroom" else max)(values, default=None)
+        return figures
+
+    def __str__(self) -> str:
+        if self.overwritten:
+            return f"the graph overwrote its input {', '.join(self.overwritten)}"
+        which = f"in {self.worst.name}, " if len(self.comparisons) > 1 else ""
+        return f"{which}{self.worst}"

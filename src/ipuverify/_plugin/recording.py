@@ -1,0 +1,89 @@
+"""On the controller: writes the run's record, and sets the exit status from it."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ipuverify._errors import Status, UsageError
+from ipuverify._targets import FRONTENDS
+
+if TYPE_CHECKING:
+    from ipuverify._reporting.writer import RecordWriter
+
+# Under xdist the controller sees only ids, so a test with a row is known by its id.
+_ROW = re.compile(
+    "|".join(rf"-({'|'.join(ends)})-[\w-]+-{target}[]-]" for target, ends in FRONTENDS.items())
+)
+
+
+class Recording:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.record: RecordWriter | None = None
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._begin([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._begin(ids)
+
+    def _begin(self, ids: list[str]) -> None:
+        options = self.config.option
+        tests = sum(1 for name in ids if _ROW.search(name))
+        if self.record or not tests or options.collectonly:
+            return
+        from ipuverify._reporting.writer import RecordWriter, new_folder
+
+        runs = self.config.rootpath / self.config.getini("ipuverify_runs")
+        profile, seed = options.ipuverify_profile, options.ipuverify_seed
+        try:
+            if options.ipuverify_tolerances:
+                from ipuverify._budget import Tolerances
+
+                Tolerances.load(options.ipuverify_tolerances)
+            folder = options.ipuverify_out or new_folder(runs)
+            self.record = RecordWriter(
+                folder, command="suites", profile=profile, seed=seed, tests=tests
+            )
+        except UsageError as error:
+            pytest.exit(str(error), Status.USAGE)
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(f"ipuverify: {profile} profile, seed {seed}")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        ends_test = report.when == "call" or not report.passed
+        if self.record is None or not ends_test or not _ROW.search(report.nodeid):
+            return
+        entries = json.loads(getattr(report, "ipuverify", "[]"))
+        outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
+        name = next((entry["test"] for entry in entries if "test" in entry), report.nodeid)
+        test = {"test": name, "outcome": outcome, "seconds": round(report.duration, 3)}
+        self.record.add(*entries, {"type": "test", **test, "message": _message(report)})
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self.record is None:
+            return
+        if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            session.exitstatus = self.record.tally.status(failed=bool(exitstatus))
+        stopped = bool(session.shouldstop or session.shouldfail) or exitstatus not in (0, 1)
+        self.record.finish(int(session.exitstatus), complete=not stopped)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.record is not None:
+            terminalreporter.section("ipuverify")
+            for line in self.record.summary():
+                terminalreporter.write_line(line)
+
+
+def _message(report: pytest.TestReport) -> str | None:
+    if hasattr(report, "wasxfail"):
+        return report.wasxfail
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return report.longreprtext or None

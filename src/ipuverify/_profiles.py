@@ -1,0 +1,23 @@
+"""How much effort a run makes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`examples` cases are drawn for each row of each test.
+
+    Where every shape costs a compile, `shapes` are drawn instead, and each is given `inputs` sets
+    of data. A `seed` of None means a fresh one for each run.
+    """
+
+    examples: int
+    shapes: int
+    inputs: int
+    seed: int | None
+
+
+PROFILES = {
+    "quick": Profile(examples=30, shapes=2, inputs=7, seed=0),
+    "nightly": Profile(examples=300, shapes=5, inputs=28, seed=None),
+}

@@ -1,0 +1,52 @@
+"""What every target offers."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipuverify._worker.program import Program
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class Target(abc.ABC):
+    arithmetic = "ipu"
+    # Whether each new program costs a compile, so that it should be given many inputs.
+    scarce = False
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What really runs, for the record: `engine` in words, `emulated`, `chip`, `versions`."""
+
+    @abc.abstractmethod
+    def run(
+        self, program: Program, inputs: Tensors, weights: Tensors, seed: int
+    ) -> tuple[dict[str, torch.Tensor], list[str]]:
+        """As `Compiled.run`. Raises Unsupported to skip the case, DeviceError if it was lost."""
+
+    def fits(self, replicas: int) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Frees whatever the target holds. It may be used again afterwards."""
+
+
+def to_arrays(tensors: Tensors) -> dict[str, np.ndarray]:
+    """Read-only views, so that no loader can change what the reference is given."""
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def to_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Equality in which NaN equals NaN."""
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

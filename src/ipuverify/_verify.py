@@ -1,0 +1,116 @@
+"""The `verify` fixture: runs the cases of one test and keeps their entries for the record."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from ipuverify._attempt import Entry, attempt, context, describe
+from ipuverify._budget import Limits
+from ipuverify._case import Case, Row
+from ipuverify._check import Check
+from ipuverify._data import USUAL_DISTRIBUTIONS
+from ipuverify._errors import Mismatch
+from ipuverify._outcome import Outcome
+from ipuverify._profiles import Profile
+from ipuverify._targets.base import Target
+
+# How many more cases may be run to shrink a failure: in general, and where each is a compile.
+SHRINK_LIMIT, SCARCE_SHRINK_LIMIT = 300, 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    check: Check
+    entry: Entry
+    outcome: Outcome
+
+
+@dataclass(repr=False)
+class Verifier:
+    """Call it with a case. It raises AssertionError if a replica leaves the error budget."""
+
+    row: Row
+    target: Target
+    limits: Limits
+    profile: Profile
+    test: str
+    # Added to each case's seed, so that runs with different seeds share no data.
+    offset: int = 0
+    # Whether a case stands for itself alone, and is neither reseeded nor given more inputs.
+    fixed: bool = False
+    # Returns the reason for which a failing entry is waived, if it is.
+    waiver: Callable[[Entry], str | None] = lambda entry: None
+    entries: list[Entry] = field(default_factory=list)
+    # The latest failure, which is the smallest once Hypothesis has finished.
+    failure: Failure | None = None
+    _error: Entry | None = None
+    _shrunk: dict[str, Failure | None] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"verify[{self.row.id}]"
+
+    def __call__(self, case: Case) -> None:
+        __tracebackhide__ = True
+        key = self.row.case_id(case)
+        limit = SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT
+        if key in self._shrunk:
+            failure = self._shrunk[key]
+        elif len(self._shrunk) > limit:
+            return
+        else:
+            failure = next(filter(None, map(self._run, self._variants(case))), None)
+            if failure or self.failure:
+                self._shrunk[key] = failure
+        if failure:
+            self.failure = failure
+            raise Mismatch(f"{failure.entry['id']}: {failure.outcome}")
+
+    def each(self, cases: Iterable[Case]) -> None:
+        """Verifies an enumeration. Where each case is a compile, a seeded sample of it."""
+        __tracebackhide__ = True
+        cases = list(cases)
+        if self.target.scarce and not self.fixed:
+            fitting = [c for c in cases if self.target.fits(self._replicas(c))] or cases
+            count = min(len(fitting), self.profile.shapes)
+            cases = random.Random(self.offset).sample(fitting, count)
+        for case in cases:
+            self(case)
+
+    def finished_entries(self) -> list[Entry]:
+        """Every case up to the first failure, and then only the smallest failure."""
+        last = self.failure.entry if self.failure else self._error
+        return [*context(self.row, self.target, self.limits), *self.entries, *filter(None, [last])]
+
+    def _replicas(self, case: Case) -> int:
+        return Check(self.row, case, self.target, self.limits).replicas
+
+    def _variants(self, case: Case) -> list[Case]:
+        if self.fixed:
+            return [case]
+        case = replace(case, seed=case.seed + self.offset)
+        if not self.target.scarce:
+            return [case]
+        usual = case.distribution in USUAL_DISTRIBUTIONS
+        names = USUAL_DISTRIBUTIONS if usual else (case.distribution,)
+        first = names.index(case.distribution)
+        return [
+            replace(case, distribution=names[(first + i) % len(names)], seed=case.seed + i)
+            for i in range(self.profile.inputs)
+        ]
+
+    def _run(self, case: Case) -> Failure | None:
+        check = Check(self.row, case, self.target, self.limits)
+        try:
+            entry, outcome = attempt(check, self.test)
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}"
+            self._error = describe(check, self.test) | {"status": "error", "message": message}
+            raise
+        if outcome and outcome.status == "fail":
+            reason = self.waiver(entry)
+            if reason is None:
+                return Failure(check, entry, outcome)
+            entry |= {"status": "waived", "reason": reason}
+        if not (self.failure or self._error):
+            self.entries.append(entry)
+        return None

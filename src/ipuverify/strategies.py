@@ -1,0 +1,110 @@
+"""Hypothesis strategies for the cases that the `verify` fixture takes."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ipuverify._case import Case
+from ipuverify._data import USUAL_DISTRIBUTIONS
+from ipuverify._targets import fits_running_target
+
+__all__ = ["cases", "epsilons", "groupings", "meshes", "multiples", "sizes", "widths"]
+
+
+def cases(
+    *groups: st.SearchStrategy[Mapping[str, Any]],
+    distributions: Sequence[str] = USUAL_DISTRIBUTIONS,
+    stochastic: bool = True,
+    **params: Any,
+) -> st.SearchStrategy[Case]:
+    """Cases with the given parameters, a named distribution and a seed.
+
+    Args:
+        groups: strategies for several parameters at once, such as `meshes()`.
+        distributions: those to draw from.
+        stochastic: whether one case in four asks for stochastic rounding.
+        params: for each parameter a value, a strategy, or a function that is given the
+            parameters drawn so far and returns a strategy, as `multiples` does.
+    """
+    data = st.sampled_from(distributions)
+    roundings = st.sampled_from(["nearest"] * 3 + ["stochastic"] * stochastic)
+
+    @st.composite
+    def case(draw: st.DrawFn) -> Case:
+        drawn: dict[str, Any] = {}
+        for group in groups:
+            drawn.update(draw(group))
+        for name, source in params.items():
+            value = source(drawn) if callable(source) else source
+            drawn[name] = draw(value) if isinstance(value, st.SearchStrategy) else value
+        return Case(drawn, draw(data), draw(st.integers(0, 99)), draw(roundings))
+
+    return case()
+
+
+def sizes(largest: int) -> st.SearchStrategy[int]:
+    """1 to `largest`, evenly."""
+    # Hypothesis mixes constants from whichever modules are loaded into ranges that pass 100,
+    # which would make a seed mean different cases in different runs.
+    if largest < 100:
+        return st.integers(1, largest)
+    digits = st.tuples(sizes(-(-largest // 64)), sizes(64))
+    return digits.map(lambda pair: ((pair[0] - 1) * 64 + pair[1] - 1) % largest + 1)
+
+
+def widths(usual: int = 96, long: int = 1024) -> st.SearchStrategy[int]:
+    """Lengths of a reduction: 1 to `usual`, and one time in six `long` or a little more."""
+    return st.tuples(sizes(6), sizes(usual)).map(
+        lambda pair: pair[1] if pair[0] < 6 else long + pair[1] - 1
+    )
+
+
+def multiples(*names: str, of: st.SearchStrategy[int] | None = None) -> Any:
+    """For `cases`: a width drawn from `of`, rounded up so that the named parameters divide it."""
+    source = widths() if of is None else of
+
+    def strategy(drawn: Mapping[str, Any]) -> st.SearchStrategy[int]:
+        step = math.prod(drawn[name] for name in names)
+        return source.map(lambda width: -(-width // step) * step)
+
+    return strategy
+
+
+def _runnable(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[dict[str, int]]:
+    """Draws among the (replica count, parameters) that the test's target has the devices for."""
+    options.sort(key=lambda option: option[0])
+
+    @st.composite
+    def runnable(draw: st.DrawFn) -> dict[str, int]:
+        fitting = [option for option in options if fits_running_target(option[0])] or options
+        return fitting[draw(sizes(len(fitting))) - 1][1]
+
+    return runnable()
+
+
+def meshes(**largest: int) -> st.SearchStrategy[dict[str, int]]:
+    """A size for each mesh axis. By default, `data_parallel` 1 to 4 by `shards` 1 to 16."""
+    largest = largest or {"data_parallel": 4, "shards": 16}
+    grid = itertools.product(*(range(1, size + 1) for size in largest.values()))
+    return _runnable([(math.prod(axes), dict(zip(largest, axes, strict=True))) for axes in grid])
+
+
+def groupings(replicas: int = 64, group_size: int = 16) -> st.SearchStrategy[dict[str, int]]:
+    """Valid values of `replicas`, `stride` and `group_size`, up to the given limits."""
+    return _runnable(
+        [
+            (count, {"replicas": count, "stride": stride, "group_size": size})
+            for count in range(1, replicas + 1)
+            for size in range(1, group_size + 1)
+            for stride in range(1, count // size + 1 if size > 1 else 2)
+            if count % (stride * size) == 0
+        ]
+    )
+
+
+def epsilons() -> st.SearchStrategy[float]:
+    """The usual values of a norm's epsilon, and one on either side."""
+    return st.sampled_from([1e-5, 1e-6, 1e-3, 1e-8])

@@ -1,0 +1,10 @@
+import pytest
+from hypothesis import given
+
+from ipuverify.strategies import cases, meshes, multiples, sizes, widths
+
+
+@pytest.mark.layer("gated_mlp")
+@given(case=cases(meshes(), tokens=sizes(12), hidden=widths(), intermediate=multiples("shards")))
+def test_sharding_does_not_change_the_mlp(verify, case):
+    verify(case)
