@@ -1,0 +1,17 @@
+"""Every op that the emulator computes. Importing this package fills `OPS`."""
+
+from . import collectives, contractions, elementwise, movement, normalisation, updates
+from .table import OPS, Call, Op, Spec
+
+__all__ = [
+    "OPS",
+    "Call",
+    "Op",
+    "Spec",
+    "collectives",
+    "contractions",
+    "elementwise",
+    "movement",
+    "normalisation",
+    "updates",
+]

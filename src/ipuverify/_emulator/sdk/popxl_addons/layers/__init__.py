@@ -1,0 +1,3 @@
+from ._layers import GroupNorm, LayerNorm, Linear
+
+__all__ = ["GroupNorm", "LayerNorm", "Linear"]

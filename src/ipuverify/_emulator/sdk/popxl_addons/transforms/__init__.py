@@ -1,0 +1,3 @@
+from .autodiff import autodiff, autodiff_with_accumulation
+
+__all__ = ["autodiff", "autodiff_with_accumulation"]
