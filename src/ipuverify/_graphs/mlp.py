@@ -3,52 +3,74 @@
 from __future__ import annotations
 
 import popxl
-import popxl_addons as addons
 from popxl import ops
+from popxl_addons.array_munging import shard2D
 from popxl_addons.layers import Linear
 from popxl_addons.ops.replicated_all_reduce_TP import (
     replicated_all_reduce_identical_grad_inputs,
     replicated_all_reduce_identical_inputs,
 )
+from popxl_addons.ops.replicated_strided_collectives import (
+    replicated_all_reduce_strided_identical_grad_inputs,
+    replicated_all_reduce_strided_identical_inputs,
+)
 
-from ipuverify._graphs.weights import Built, Loaded, cut, tensor_parallel
+from ipuverify._graphs.modules import Call, LayerModule
+from ipuverify._graphs.weights import Built, grouping, per_group
 from ipuverify._worker.program import Arrays
 
 
-class GatedMLP(addons.Module):
-    """Takes the same x on every shard. Returns the stages, of which the first is the output."""
+def fan_out(x: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
+    """Marks where a tensor that the group shares enters sharded work: its gradient is summed."""
+    if group.stride > 1:
+        return replicated_all_reduce_strided_identical_inputs(x, group=group)
+    return replicated_all_reduce_identical_inputs(x, group=group)
+
+
+def fan_in(x: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
+    """Sums partial results. The group shares the sum's gradient, so that is not summed again."""
+    if group.stride > 1:
+        return replicated_all_reduce_strided_identical_grad_inputs(x, group=group)
+    return replicated_all_reduce_identical_grad_inputs(x, group=group)
+
+
+class GatedMLP(LayerModule):
+    """The intermediate axis is cut over `shards`. In 2D tensor parallelism the hidden axis of x,
+    y and the weights is cut too, over `hidden_shards` neighbouring replicas.
+    """
 
     STAGES = ("y", "gate_proj", "up_proj", "activated", "product", "partial")
 
-    def __init__(self, hidden: int, intermediate: int, shards: int) -> None:
+    def __init__(self, hidden: int, intermediate: int, shards: int, hidden_shards: int = 1) -> None:
         super().__init__()
-        self.group = tensor_parallel(shards)
-        holders = self.group.transpose()
+        self.group = grouping(hidden_shards, shards)
+        self.hidden_group = grouping(1, hidden_shards)
+        holders = grouping(1, shards * hidden_shards).transpose()
         self.gate = Linear(intermediate // shards, bias=False, replica_grouping=holders)
         self.up = Linear(intermediate // shards, bias=False, replica_grouping=holders)
-        self.down = Linear(hidden, bias=False, replica_grouping=holders)
+        self.down = Linear(hidden // hidden_shards, bias=False, replica_grouping=holders)
 
     def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
-        # The two `identical` forms make the backward pass sum once, at the input.
-        x = replicated_all_reduce_identical_inputs(x, group=self.group)
+        x = fan_out(x, self.group)
         gate, up = self.gate(x), self.up(x)
+        in_2d = self.hidden_group.group_size > 1
+        if in_2d:
+            gate, up = fan_in(gate, self.hidden_group), fan_in(up, self.hidden_group)
         activated = ops.swish(gate)
         product = activated * up
-        partial = self.down(product)
-        y = replicated_all_reduce_identical_grad_inputs(partial, group=self.group)
-        return y, gate, up, activated, product, partial
+        partial = self.down(fan_out(product, self.hidden_group) if in_2d else product)
+        return fan_in(partial, self.group), gate, up, activated, product, partial
 
-    @staticmethod
-    def mapping(variables: addons.NamedTensors, weights: Arrays, shards: int) -> Loaded:
+    def mapping(self, weights: Arrays) -> Arrays:
+        counts = self.group.group_size, self.hidden_group.group_size
         return {
-            variables.gate.weight: cut(weights["gate"].T, shards, axis=1),
-            variables.up.weight: cut(weights["up"].T, shards, axis=1),
-            variables.down.weight: cut(weights["down"].T, shards, axis=0),
+            "gate.weight": per_group(shard2D(weights["gate"].T, *counts, 1, 0)),
+            "up.weight": per_group(shard2D(weights["up"].T, *counts, 1, 0)),
+            "down.weight": per_group(shard2D(weights["down"].T, *counts, 0, 1)),
         }
 
 
-def gated_mlp(x: popxl.Tensor, *, hidden: int, intermediate: int, shards: int) -> Built:
-    factories, graph = GatedMLP(hidden, intermediate, shards).create_graph(x)
-    variables = factories.init_zero()
-    stages = dict(zip(GatedMLP.STAGES, graph.bind(variables).call(x)))
-    return stages, lambda weights: GatedMLP.mapping(variables, weights, shards)
+def gated_mlp(
+    x: popxl.Tensor, dy: popxl.Tensor | None = None, *, hidden: int, intermediate: int, shards: int
+) -> Built:
+    return Call(GatedMLP(hidden, intermediate, shards), x).run(dy, shards)

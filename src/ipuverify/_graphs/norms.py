@@ -6,32 +6,74 @@ from functools import partial
 
 import numpy as np
 import popxl
-import popxl_addons as addons
 from popxl import ops
+from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
+from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce
 
-from ipuverify._graphs.weights import Built
+from ipuverify._graphs.modules import Call, LayerModule
+from ipuverify._graphs.weights import Built, cut, grouping
+from ipuverify._worker.program import Arrays
 
 
-class RMSNorm(addons.Module):
-    """Returns the stages, of which the first is the output."""
+class Norm(LayerModule):
+    """The hidden axis, and the parameters with it, may be cut over neighbouring replicas."""
 
+    def __init__(self, eps: float, hidden_shards: int = 1) -> None:
+        super().__init__()
+        self.eps, self.group = eps, grouping(1, hidden_shards)
+
+    def parameter(self, name: str, x: popxl.Tensor) -> popxl.Tensor:
+        blank = partial(np.zeros, x.shape[-1])
+        return self.add_variable_input(name, blank, x.dtype, replica_grouping=self.group.transpose())
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        names = weights.keys() & {"gain", "bias"}
+        return {name: cut(weights[name], self.group.group_size, 0) for name in sorted(names)}
+
+
+class RMSNorm(Norm):
     STAGES = ("y", "mean_square", "normed")
 
-    def __init__(self, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-
     def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
-        gain = self.add_variable_input("gain", partial(np.ones, x.shape[-1]), x.dtype)
         # In float16 the squares would overflow from 256 up, and epsilon could round to zero.
         wide = ops.cast(x, popxl.float32)
         mean_square = ops.mean(wide * wide, -1, keepdims=True)
+        if self.group.group_size > 1:
+            # Each shard makes its own use of the result, so the gradient is summed as well.
+            total = replicated_all_reduce(mean_square, group=self.group)
+            mean_square = total / self.group.group_size
         normed = ops.cast(wide / ops.sqrt(mean_square + self.eps), x.dtype)
-        return normed * gain, mean_square, normed
+        return normed * self.parameter("gain", x), mean_square, normed
 
 
-def rms_norm(x: popxl.Tensor, *, eps: float) -> Built:
-    factories, graph = RMSNorm(eps).create_graph(x)
-    variables = factories.init_zero()
-    stages = dict(zip(RMSNorm.STAGES, graph.bind(variables).call(x)))
-    return stages, lambda weights: {variables.gain: weights["gain"]}
+class LayerNorm(Norm):
+    def build(self, x: popxl.Tensor) -> popxl.Tensor:
+        return ops.layer_norm(x, self.parameter("gain", x), self.parameter("bias", x), self.eps)
+
+
+class DistributedLayerNorm(Norm):
+    def build(self, x: popxl.Tensor) -> popxl.Tensor:
+        gain, bias = self.parameter("gain", x), self.parameter("bias", x)
+        return layer_norm_distributed(x, gain, bias, self.eps, self.group)
+
+
+def use_stable_norm(stable: bool) -> None:
+    popxl.gcg().ir._pb_ir.getSessionOptions().enableStableNorm = stable
+
+
+def rms_norm(x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, shards: int) -> Built:
+    return Call(RMSNorm(eps), x).run(dy, shards)
+
+
+def layer_norm(
+    x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, stable: bool, shards: int
+) -> Built:
+    use_stable_norm(stable)
+    return Call(LayerNorm(eps), x).run(dy, shards)
+
+
+def distributed_layer_norm(
+    x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, stable: bool, shards: int
+) -> Built:
+    use_stable_norm(stable)
+    return Call(DistributedLayerNorm(eps, shards), x).run(dy, shards)

@@ -1,4 +1,4 @@
-"""Puts whole weights into the form that grouped variables take."""
+"""Groupings, and whole weights in the form that grouped variables take."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ Loaded = Dict[popxl.Tensor, np.ndarray]
 Built = Tuple[Outputs, Callable[[Arrays], Loaded]]
 
 
-def tensor_parallel(shards: int) -> popxl.ReplicaGrouping:
-    """The replicas that share one layer. Its transpose groups those that hold the same shard."""
-    return popxl.gcg().ir.replica_grouping(stride=1, group_size=shards)
+def grouping(stride: int, group_size: int) -> popxl.ReplicaGrouping:
+    return popxl.gcg().ir.replica_grouping(stride=stride, group_size=group_size)
+
+
+def per_group(pieces: np.ndarray) -> np.ndarray:
+    """popxl wants no leading axis on a variable that has one group."""
+    return pieces if len(pieces) > 1 else pieces[0]
 
 
 def cut(weight: np.ndarray, shards: int, axis: int) -> np.ndarray:
-    """One piece for each group of a variable. With one group, popxl wants no leading axis."""
-    return shard(weight, shards, axis) if shards > 1 else weight
+    return per_group(shard(weight, shards, axis))

@@ -1,0 +1,56 @@
+"""A residual, a norm and an MLP together. Weights are [out, in]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, relu, silu
+
+from ipuverify.references.mlp import gated_mlp
+from ipuverify.references.norms import layer_norm, rms_norm
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu": gelu, "relu": relu}
+
+
+def llama_block(
+    x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, down: Tensor, eps: float
+) -> Tensor:
+    """y = x + mlp(rms_norm(x))"""
+    return x + gated_mlp(rms_norm(x, gain, eps), gate, up, down)
+
+
+def fused_layer_norm_mlp(
+    x: Tensor,
+    residual: Tensor,
+    input_bias: Tensor,
+    gain: Tensor,
+    bias: Tensor,
+    up: Tensor,
+    up_bias: Tensor,
+    down: Tensor,
+    eps: float,
+    activation: str = "gelu",
+) -> tuple[Tensor, Tensor]:
+    """DeepSpeed's first form. Returns the MLP's output, and the normalised sum."""
+    normed = layer_norm(x + residual + input_bias, gain, bias, eps)
+    return linear(ACTIVATIONS[activation](linear(normed, up) + up_bias), down), normed
+
+
+def fused_rms_norm_mlp(
+    x: Tensor,
+    residual: Tensor,
+    gain: Tensor,
+    up_gate: Tensor,
+    down: Tensor,
+    eps: float,
+    activation: str,
+    input_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """DeepSpeed's second form: up is the first half of `up_gate`, and every activation gates.
+
+    Returns the MLP's output, and the sum before the norm. That sum reaches the norm in float32.
+    """
+    total = (x if input_bias is None else x + input_bias).float() + residual.float()
+    scale = torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
+    up, gate = linear((total * scale).to(x.dtype) * gain, up_gate).chunk(2, -1)
+    return linear(ACTIVATIONS[activation](gate) * up, down), total.to(x.dtype)
