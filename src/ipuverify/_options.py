@@ -43,6 +43,21 @@ RUN_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "rows to lay over the packaged tolerance table",
     },
+    "like": {
+        "type": Path,
+        "metavar": "RUN_DIR",
+        "help": "run the cases of that run again, in place of drawing any, and compare with it",
+    },
+    "waivers": {
+        "type": Path,
+        "metavar": "FILE",
+        "help": "known failures, which are reported but do not fail the run",
+    },
+    "reports": {
+        "choices": ["all", "text", "none"],
+        "help": "what to write beside the record; text leaves out the page "
+        "(default: $IPUVERIFY_REPORTS, or all)",
+    },
 }
 
 

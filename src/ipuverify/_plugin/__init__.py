@@ -42,6 +42,10 @@ def pytest_configure(config: pytest.Config) -> None:
     options = config.option
     if options.ipuverify_suites and config.args_source != config.ArgsSource.ARGS:
         config.args = list(importlib.import_module("ipuverify.suites").__path__)
+    if options.ipuverify_like:
+        from ipuverify._plugin.like import Like
+
+        config.pluginmanager.register(Like(config), "ipuverify-like")
     worker = getattr(config, "workerinput", None)
     if worker is not None:
         options.ipuverify_seed = worker["ipuverify_seed"]
