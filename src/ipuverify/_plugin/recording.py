@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ipuverify._errors import Status, UsageError
-from ipuverify._targets import FRONTENDS
+from ipuverify._targets import FRONTENDS, SDK_TARGETS
 
 if TYPE_CHECKING:
     from ipuverify._reporting.writer import RecordWriter
@@ -34,9 +34,11 @@ class Recording:
 
     def _begin(self, ids: list[str]) -> None:
         options = self.config.option
-        tests = sum(1 for name in ids if _ROW.search(name))
+        # Without its folder, a test has the same name on every machine.
+        tests = [re.sub(r"^[^:]*/", "", name) for name in ids if _ROW.search(name)]
         if self.record or not tests or options.collectonly:
             return
+        from ipuverify._reporting.waivers import Waivers
         from ipuverify._reporting.writer import RecordWriter, new_folder
 
         runs = self.config.rootpath / self.config.getini("ipuverify_runs")
@@ -46,12 +48,20 @@ class Recording:
                 from ipuverify._budget import Tolerances
 
                 Tolerances.load(options.ipuverify_tolerances)
-            folder = options.ipuverify_out or new_folder(runs)
             self.record = RecordWriter(
-                folder, command="suites", profile=profile, seed=seed, tests=tests
+                options.ipuverify_out or new_folder(runs),
+                waivers=Waivers.load(options.ipuverify_waivers),
+                reports=options.ipuverify_reports,
+                like=options.ipuverify_like,
+                command="suites",
+                profile=profile,
+                seed=seed,
+                tests=len(tests),
+                selection=_is_selection(self.config),
             )
         except UsageError as error:
             pytest.exit(str(error), Status.USAGE)
+        self.record.add({"type": "plan", "tests": tests})
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(f"ipuverify: {profile} profile, seed {seed}")
 
@@ -72,13 +82,25 @@ class Recording:
         if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             session.exitstatus = self.record.tally.status(failed=bool(exitstatus))
         stopped = bool(session.shouldstop or session.shouldfail) or exitstatus not in (0, 1)
-        self.record.finish(int(session.exitstatus), complete=not stopped)
+        session.exitstatus = self.record.finish(session.exitstatus, complete=not stopped)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.record is not None:
             terminalreporter.section("ipuverify")
             for line in self.record.summary():
                 terminalreporter.write_line(line)
+
+
+def _is_selection(config: pytest.Config) -> bool:
+    """Whether tests were left out on purpose. `-m ipu_hw` is all that there is of that target."""
+    options = config.option
+    return bool(
+        options.keyword
+        or options.deselect
+        or options.markexpr not in ("", *SDK_TARGETS)
+        or getattr(options, "lf", False)
+        or config.args_source == config.ArgsSource.ARGS
+    )
 
 
 def _message(report: pytest.TestReport) -> str | None:

@@ -1,92 +1,106 @@
-"""Counts a run as it goes, for its exit status and its closing table."""
+"""A run's exit status and its closing table."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ipuverify._errors import Status
+from ipuverify._reporting.reader import STATUSES
+from ipuverify._reporting.rows import RowResult, keep_largest
+from ipuverify._reporting.run import Run
+from ipuverify._reporting.words import percent, ranges
 
-_COLUMNS = ("pass", "fail", "inconclusive", "overflow")
-_RARE = ("error", "lost", "skipped", "known", "waived", "fixed")
+_COLUMNS, _RARE = STATUSES[:4], STATUSES[4:]
+_MOST_LINES = 16
 
 
 class Tally:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.comparisons = 0
-        self.bad_usage = False
-        self.engines: dict[str, str] = {}
-        self.lost: dict[str, str] = {}
-        self._by_op: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self._used: dict[tuple[str, str], float] = {}
-        self._covered: dict[str, set[Any]] = defaultdict(set)
-
-    def add(self, entry: dict[str, Any]) -> None:
-        if entry["type"] == "target":
-            no_ipu = "; emulated, no IPU was used" if entry["emulated"] else ""
-            self.engines[entry["target"]] = entry["engine"] + no_ipu
-        if entry["type"] != "case":
-            return
-        key, status = (entry["op"], entry["target"]), entry["status"]
-        self.counts[status] += 1
-        self._by_op[key][status] += 1
-        self.comparisons += entry.get("comparisons", 0)
-        self.bad_usage |= status == "error" and entry["message"].startswith("UsageError")
-        if status == "lost":
-            self.lost[entry["test"]] = entry["message"].splitlines()[0]
-        if status == "pass":
-            self._used[key] = max(self._used.get(key, 0), entry["figures"]["used"])
-            for name in ("dtype", "replicas", "stride", "group_size", "shard_over"):
-                self._covered[name].add(entry[name])
-            self._covered["grouping"].add((entry["replicas"], entry["stride"], entry["group_size"]))
+    def __init__(self, run: Run) -> None:
+        self.run, self.counts = run, run.counts
 
     def status(self, *, failed: bool = False) -> Status:
         """`failed` is whether a test failed, which it can without a case doing so."""
-        if self.bad_usage and not self.counts["fail"]:
+        errors = [entry["message"] for _, entry in self.run.cases("error")]
+        if any(message.startswith("UsageError") for message in errors) and not self.counts["fail"]:
             return Status.USAGE
-        if failed or self.counts["fail"] or self.counts["error"]:
+        if failed or self.counts["fail"] or errors:
             return Status.MISMATCH
-        if self.lost:
+        if self.counts["lost"]:
             return Status.DEVICE
-        judged = sum(self.counts[name] for name in ("pass", "known", "waived", "fixed"))
+        judged = any(row.judged for row in self.run.rows.values())
         return Status.VERIFIED if judged else Status.NOTHING_COMPARED
 
-    def lines(self) -> list[str]:
+    def table(self) -> list[str]:
+        """A line for each op and target. Past a screenful, those with least to tell share one."""
+        groups: dict[tuple[str, str], list[RowResult]] = defaultdict(list)
+        for key, row in self.run.rows.items():
+            groups[key.op, key.machine.name].append(row)
+        if not groups:
+            return []
+        names = sorted(groups, key=lambda name: _interest(groups[name]), reverse=True)
+        shown = {name: groups[name] for name in sorted(names[: _MOST_LINES + 1])}
+        if len(names) > len(shown):
+            del shown[names[_MOST_LINES]]
+            rest = names[_MOST_LINES:]
+            shown[f"{len(rest)} others", ""] = [row for name in rest for row in groups[name]]
         columns = [*_COLUMNS, *(name for name in _RARE if self.counts[name])]
-        rows = [
-            [*key, *(str(counts[name] or "") for name in columns), _percent(self._used.get(key))]
-            for key, counts in sorted(self._by_op.items())
-        ]
-        lines = table(["op", "target", *columns, "budget used"], rows, left=2) if rows else []
-        return [*lines, *self._coverage(), *self.totals()]
+        notes = sorted({name for row in self.run.rows.values() for name in row.notes})
+        header = ["op", "target", *columns, "budget used", *(n.replace("_", " ") for n in notes)]
+        rows = [[*name, *_cells(rows, columns, notes)] for name, rows in shown.items()]
+        return [*table(header, rows, left=2), *self.coverage()]
 
     def totals(self) -> list[str]:
-        lines = [f"{target}: {engine}" for target, engine in self.engines.items()]
-        if self.lost:
+        lines = []
+        lost = {entry["test"]: entry["message"] for _, entry in self.run.cases("lost")}
+        if lost:
             lines.append("lost to the device or its worker, which says nothing about the numbers:")
-            lines += [f"  {test}: {reason}" for test, reason in self.lost.items()]
+            lines += [f"  {test}: {text.splitlines()[0]}" for test, text in lost.items()]
         cases = sum(self.counts[name] for name in _COLUMNS)
         if self.status() == Status.NOTHING_COMPARED:
             lines.append("nothing was verified: no case gave a conclusive result")
         if cases:
             lines.append(
-                f"{cases:,} cases, {self.comparisons:,} comparisons: {self.counts['pass']:,} "
+                f"{cases:,} cases, {self.run.comparisons:,} comparisons: {self.counts['pass']:,} "
                 f"passed, {self.counts['fail']:,} failed, "
                 f"{self.counts['inconclusive'] / cases:.1%} inconclusive, "
                 f"{self.counts['overflow'] / cases:.1%} overflowed"
             )
         return lines
 
-    def _coverage(self) -> list[str]:
-        covered = self._covered
-        if not covered:
+    def coverage(self) -> list[str]:
+        passed = [point for point in self.run.points if not point.failed]
+        if not passed:
             return []
+        groupings = {(point.replicas, point.stride, point.group_size) for point in passed}
+        replicas, strides, sizes = (ranges(set(each)) for each in zip(*groupings, strict=True))
+        factors = ranges({point.shard_over for point in passed if point.shard_over})
         return [
-            f"groupings: {len(covered['grouping'])}, with replicas {_ranges(covered['replicas'])}, "
-            f"strides {_ranges(covered['stride'])}, group sizes {_ranges(covered['group_size'])}",
-            f"RTS sharding factors: {_ranges(covered['shard_over'] - {None}) or 'none'}",
-            f"dtypes: {', '.join(sorted(covered['dtype']))}",
+            f"groupings: {len(groupings)}, with replicas {replicas}, strides {strides}, "
+            f"group sizes {sizes}",
+            f"RTS sharding factors: {factors or 'none'}",
+            f"dtypes: {', '.join(sorted({point.row.dtype for point in passed}))}",
         ]
+
+
+def _interest(rows: list[RowResult]) -> tuple[bool, bool, bool, float]:
+    return (
+        any(row.failures for row in rows),
+        any(row.counts["lost"] or row.counts["waived"] or not row.judged for row in rows),
+        any(row.notes for row in rows),
+        max(row.used or 0 for row in rows),
+    )
+
+
+def _cells(rows: list[RowResult], columns: Iterable[str], notes: Iterable[str]) -> list[str]:
+    counts: Counter[str] = sum((row.counts for row in rows), Counter())
+    used = max((row.used for row in rows if row.used is not None), default=None)
+    largest: dict[str, float] = {}
+    for row in rows:
+        keep_largest(largest, row.notes, row.notes)
+    return [
+        *(str(counts[name] or "") for name in columns),
+        percent(used),
+        *(f"{largest[name]:.2g}" if name in largest else "" for name in notes),
+    ]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> list[str]:
@@ -99,18 +113,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1
         ).rstrip()
         for row in (header, *rows)
     ]
-
-
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}"
-
-
-def _ranges(numbers: Iterable[int]) -> str:
-    """1, 2, 3, 8 as "1-3 8"."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1][1:] = [number]
-        else:
-            runs.append([number])
-    return " ".join("-".join(map(str, run)) for run in runs)

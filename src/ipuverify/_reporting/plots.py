@@ -1,0 +1,2 @@
+def draw(report: object) -> dict[str, str]:
+    return {}
