@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from . import collectives as collectives
 from . import utils as utils
+from . import var_updates as var_updates
 from ._arithmetic import *
 from ._calls import *
 from ._transfers import *
