@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -18,7 +18,7 @@ _ONE_NIGHT = timedelta(hours=12)
 
 @dataclass
 class Night:
-    """The records that make up one run: they share no test."""
+    """The records that make up one run: they share no test, and began within one night."""
 
     time: datetime
     start: Entry
@@ -26,12 +26,8 @@ class Night:
     records: list[Path]
 
     def takes(self, other: "Night") -> bool:
-        if not self.tests or not other.tests or self.tests & other.tests:
-            return False
-        return self._origin() == other._origin() or other.time - self.time < _ONE_NIGHT
-
-    def _origin(self) -> tuple[object, object]:
-        return self.start.get("seed"), self.start["environment"].get("commit")
+        apart = self.tests and other.tests and self.tests.isdisjoint(other.tests)
+        return bool(apart) and other.time - self.time < _ONE_NIGHT
 
 
 @dataclass
@@ -44,6 +40,18 @@ class Totals:
     finished: bool = True
     environment: dict[str, str] = field(default_factory=dict)
     levels: dict[RowKey, float] = field(default_factory=dict)
+
+    def upgrades_since(self, before: "Totals") -> list[str]:
+        """The versions that changed. Commits and hosts change too often to be worth a mark."""
+        return [
+            f"{name} {old} → {new}"
+            for name, old, new in differences(before.environment, self.environment)
+            if name not in ("commit", "host", "platform")
+        ]
+
+
+def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    return [(name, before[name], new) for name, new in now.items() if before.get(name, new) != new]
 
 
 def find_nights(paths: Iterable[Path]) -> list[Night]:

@@ -7,16 +7,18 @@ from collections import defaultdict
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from ipuverify._reporting import drift, words
 from ipuverify._reporting.files import write_whole
+from ipuverify._reporting.heat import heat_maps
 from ipuverify._reporting.junit import junit_xml
 from ipuverify._reporting.reader import Entry
 from ipuverify._reporting.report import Report
 from ipuverify._reporting.run import Run
 from ipuverify._reporting.takeaway import tolerances_csv
-from ipuverify._reporting.tally import Tally
 
+_LARGEST_CSV = 2**20
 # What is neither a pass nor a failure, and what each status means.
 _SET_ASIDE = {
     "lost": "A device or its worker let these down, so nothing is known about their numbers.",
@@ -35,7 +37,6 @@ def publish(report: Report, folder: Path, *, page: bool = True) -> Path:
     values = {
         "report": report,
         "run": report.run,
-        "tally": Tally(report.run),
         "set_aside": _set_aside(report.run),
         "meanings": _SET_ASIDE,
         "drift": drift,
@@ -47,9 +48,11 @@ def publish(report: Report, folder: Path, *, page: bool = True) -> Path:
         return folder / "summary.md"
     from ipuverify._reporting import plots
 
-    download = base64.b64encode(table.encode()).decode()
-    html = _template("page.html").render(values, plots=plots.draw(report), csv=download)
-    write_whole(folder / "report.html", html)
+    # The page carries the CSV, so that it can be sent alone, unless that would make it too large.
+    inline = f"data:text/csv;base64,{base64.b64encode(table.encode()).decode()}"
+    csv = Markup(inline if len(inline) < _LARGEST_CSV else "tolerances.csv")
+    values |= {"plots": plots.draw(report), "heat_maps": heat_maps, "csv": csv}
+    write_whole(folder / "report.html", _template("page.html").render(values))
     return folder / "report.html"
 
 
@@ -94,6 +97,7 @@ def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=jinja2.select_autoescape(["html"]),
+        finalize=lambda value: words.printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
@@ -104,6 +108,7 @@ def _template(name: str) -> jinja2.Template:
         "printable": words.printable,
         "rounded_up": words.rounded_up,
         "spans": words.spans,
+        "tallied": words.tallied,
         "commands": _commands,
         "md": _markdown,
         "indented": _indented,

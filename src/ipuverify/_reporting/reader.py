@@ -147,7 +147,7 @@ def _check_case(entry: Entry) -> None:
         values = entry.get(table) or {}
         for name in names:
             value = values.get(name)
-            if not isinstance(value, _NUMBER):
+            if not isinstance(value, _NUMBER) or (table == "figures" and isinstance(value, bool)):
                 raise ValueError(f"`{name}` is not a number")
             if value is not None and not -1e300 < value < 1e300:
                 values[name] = None

@@ -10,17 +10,21 @@ from typing import NamedTuple, Self
 from ipuverify._errors import Status
 from ipuverify._reporting.baseline import Baseline, baseline_path, baselines_folder
 from ipuverify._reporting.changes import KINDS, Change, compare_rows
-from ipuverify._reporting.history import Totals, add_up, find_nights, totals_of
+from ipuverify._reporting.history import Totals, add_up, differences, find_nights, totals_of
 from ipuverify._reporting.reader import Entry
 from ipuverify._reporting.rows import Machine
 from ipuverify._reporting.run import Run
-from ipuverify._reporting.words import count
+from ipuverify._reporting.words import count, tallied
 
 
 class Headline(NamedTuple):
     status: int
     title: str
     text: str
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.text[0].upper()}{self.text[1:]}."
 
 
 @dataclass
@@ -97,12 +101,7 @@ class Report:
         if not self.baseline and not self.nights:
             return None
         before = self.baseline.environment if self.baseline else self.nights[-2].environment
-        now = self.run.environment()
-        return [
-            (name, before[name], now[name])
-            for name in now
-            if before.get(name, now[name]) != now[name]
-        ]
+        return differences(before, self.run.environment())
 
     @cached_property
     def headline(self) -> Headline:
@@ -145,16 +144,16 @@ class Report:
         if self.baseline.model != run.model or known.isdisjoint(run.machines):
             text = "no failure, but the baseline is of another target, chip or model"
             return Headline(Status.NOTHING_COMPARED, "Not comparable", text)
-        return Headline(
-            Status.VERIFIED, "Passed", "no failure, and no regression against the baseline"
-        )
+        text = "no failure, and no regression against the baseline"
+        if unknown := self.kinds.get("not comparable"):
+            text += f"; {unknown} of {count(len(self.changes), 'row')} could not be compared"
+        return Headline(Status.VERIFIED, "Passed", text)
 
     def lines(self, most: int = 20) -> list[str]:
         """The comparison with the baseline, for a terminal."""
         if self.baseline is None:
             return []
-        kinds = ", ".join(f"{number} {kind}" for kind, number in self.kinds.items())
-        lines = [f"against {', '.join(self.baseline.sources)}: {kinds or 'no rows'}"]
+        lines = [f"against {', '.join(self.baseline.sources)}: {tallied(self.kinds)}"]
         lines += [f"  {c.label}: {c.key.name}: {c.explanation}" for c in self.regressions[:most]]
         hidden = len(self.regressions) - most
         return lines + [f"  and {hidden} more"] * (hidden > 0)

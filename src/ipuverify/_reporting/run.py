@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ipuverify._reporting.drift import level
-from ipuverify._reporting.reader import Entry, read_entries
+from ipuverify._reporting.reader import STATUSES, Entry, read_entries
 from ipuverify._reporting.rows import Machine, RowKey, RowResult
+from ipuverify._reporting.words import count
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Run:
         self.parts: list[Part] = []
         self.engines: dict[Machine, Entry] = {}
         self.rows: dict[RowKey, RowResult] = defaultdict(RowResult)
-        self.counts: Counter[str] = Counter()
+        self.counts = Counter(dict.fromkeys(STATUSES, 0))
         self.comparisons = 0
         self.points: list[Point] = []
         self.tests: list[Entry] = []
@@ -111,6 +113,20 @@ class Run:
     def model(self) -> str | None:
         """The checkpoint, for a run of `ipuverify model`."""
         return self.start.get("model")
+
+    @property
+    def started(self) -> str:
+        time = datetime.fromisoformat(self.parts[0].start["time"]).astimezone(UTC)
+        return f"{time:%Y-%m-%d %H:%M} UTC"
+
+    @property
+    def description(self) -> str:
+        starts = [part.start for part in self.parts]
+        profiles = dict.fromkeys(f"{start.get('profile')} profile" for start in starts)
+        seeds = dict.fromkeys(f"seed {start.get('seed')}" for start in starts)
+        what = [self.model] if self.model else profiles
+        parts = [f"in {len(starts)} parts"] * (len(starts) > 1)
+        return ", ".join([self.started, *what, *seeds, count(len(self.rows), "row"), *parts])
 
     @property
     def finished(self) -> bool:

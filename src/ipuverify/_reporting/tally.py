@@ -7,7 +7,7 @@ from ipuverify._errors import Status
 from ipuverify._reporting.reader import STATUSES
 from ipuverify._reporting.rows import RowResult, keep_largest
 from ipuverify._reporting.run import Run
-from ipuverify._reporting.words import percent, ranges
+from ipuverify._reporting.words import count, percent, ranges
 
 _COLUMNS, _RARE = STATUSES[:4], STATUSES[4:]
 _MOST_LINES = 16
@@ -59,8 +59,8 @@ class Tally:
             lines.append("nothing was verified: no case gave a conclusive result")
         if cases:
             lines.append(
-                f"{cases:,} cases, {self.run.comparisons:,} comparisons: {self.counts['pass']:,} "
-                f"passed, {self.counts['fail']:,} failed, "
+                f"{count(cases, 'case')}, {count(self.run.comparisons, 'comparison')}: "
+                f"{self.counts['pass']:,} passed, {self.counts['fail']:,} failed, "
                 f"{self.counts['inconclusive'] / cases:.1%} inconclusive, "
                 f"{self.counts['overflow'] / cases:.1%} overflowed"
             )

@@ -13,6 +13,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def tallied(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in counts.items() if number) or "none"
+
+
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
@@ -28,7 +32,7 @@ def rounded_up(value: float | None) -> str:
 def printable(text: str, most: int = 4000) -> str:
     """With control characters spelt out, and the middle of a very long text left out."""
     if len(text) > most:
-        text = f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+        text = f"{text[: most // 2]} [...] {text[-most // 2 :]}"
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

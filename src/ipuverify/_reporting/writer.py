@@ -55,6 +55,9 @@ class RecordWriter:
         self._report = Report(self.run, partial=bool(start.get("selection")))
         self._said: dict[str, dict[Any, Entry]] = {"target": {}, "row": {}}
         self._published: list[str] = []
+        marker = {"type": "start", "format": FORMAT, "run": secrets.token_hex(8), "time": _now()}
+        start |= {"like": str(like)} if like else {}
+        start = marker | start | {"environment": _environment()}
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = (folder / RECORD).open("xb")
@@ -62,9 +65,7 @@ class RecordWriter:
             if (folder / RECORD).exists():
                 raise UsageError(f"{folder} already holds a run; choose another folder") from None
             raise UsageError(f"cannot write a run to {folder}: {error.strerror}") from None
-        marker = {"type": "start", "format": FORMAT, "run": secrets.token_hex(8), "time": _now()}
-        start |= {"like": str(like)} if like else {}
-        self.add(marker | start | {"environment": _environment()})
+        self.add(start)
 
     def add(self, *entries: Entry) -> None:
         for entry in entries:

@@ -1,0 +1,103 @@
+"""Records with known contents, written by the real writer, and the command that reads them."""
+
+import itertools
+import json
+import random
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+import pytest
+
+from ipuverify._cli import main
+from ipuverify._reporting.writer import RecordWriter
+
+EMULATOR = {"target": "emulator", "engine": "emulator", "emulated": True, "chip": "ipu2"}
+LEVELS = {"normal": 0.6, "same_sign": 0.3, "outliers": 0.45}
+
+
+def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, machine=EMULATOR, **last):
+    """One test of one row. `scale` multiplies its errors, and `last` changes its last case."""
+    draw = random.Random(f"{op} {seed}")
+    target = machine["target"]
+    row = dict(op=op, frontend="popxl", dtype="float16", partials="float32", target=target)
+    test = last.pop("test", f"test_{op}.py::test_it[{op}-popxl-float16-{target}]")
+    made = []
+    for index in range(cases):
+        hidden, shards = draw.randint(8, 1100), draw.choice([1, 2, 4, 8])
+        distribution = draw.choice(list(LEVELS))
+        rms = scale * LEVELS[distribution] * draw.lognormvariate(0, 0.08)
+        errors = dict.fromkeys(("rel_rms", "max_abs", "max_rel", "rtol", "atol"), rms * 1.234e-3)
+        sizes = {"elements": 8 * hidden, "reduction": hidden, "bound": "statistical"}
+        figures = {"used": rms / 2, "rms": rms, "max_ulp": 3, "headroom": 90.0, **errors, **sizes}
+        made.append(
+            {"type": "case", **row, "test": test, "id": f"{op}-hidden={hidden}-seed={index}"}
+            | {"params": {"hidden": hidden, "shards": shards}, "distribution": distribution}
+            | {"seed": 100 * seed + index, "rounding": "nearest", "replicas": shards, "stride": 1}
+            | {"group_size": shards, "status": "pass", "comparisons": 1, "figures": figures}
+        )
+    made[-1] |= last
+    outcome = "failed" if last.get("status") == "fail" else "passed"
+    return [
+        {"type": "target", "versions": {}, **machine},
+        {"type": "row", **row, "limits": limits or {"rms": 1.5, "atol": None}},
+        *made,
+        {"type": "test", "test": test, "outcome": outcome, "seconds": 1, "message": None},
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("IPUVERIFY_BASELINES", raising=False)
+    monkeypatch.delenv("IPUVERIFY_REPORTS", raising=False)
+
+
+@pytest.fixture
+def row():
+    return entries_of
+
+
+@pytest.fixture
+def record(tmp_path):
+    """Writes a run of the given rows, a day after the last one unless `day` says otherwise."""
+    numbers = itertools.count()
+
+    def write(*rows, day=None, end=True, **start):
+        number = next(numbers)
+        time = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=number if day is None else day)
+        start = {"reports": "none", "profile": "quick", "seed": number, **start}
+        writer = RecordWriter(tmp_path / "runs" / str(number), time=time.isoformat(), **start)
+        writer.add({"type": "plan", "tests": [entries[-1]["test"] for entries in rows]})
+        writer.add(*itertools.chain(*rows))
+        writer.finish(writer.tally.status())
+        if not end:
+            path = writer.folder / "run.jsonl"
+            path.write_text("".join(path.read_text().splitlines(keepends=True)[:-2]))
+        return writer.folder
+
+    return write
+
+
+@pytest.fixture
+def entries():
+    return lambda folder: list(map(json.loads, (folder / "run.jsonl").read_text().splitlines()))
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def ipuverify(capsys):
+    def run(*arguments):
+        return Result(main(list(map(str, arguments))), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Plots take most of a report's time, and have tests of their own."""
+    monkeypatch.setattr("ipuverify._reporting.plots.draw", lambda report: {})

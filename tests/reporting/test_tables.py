@@ -1,0 +1,66 @@
+"""The closing table in the terminal, and the tolerances to take away."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ipuverify._reporting.run import Run
+from ipuverify._reporting.takeaway import tolerances_csv
+from ipuverify._reporting.tally import Tally
+from ipuverify._reporting.words import rounded_up
+
+
+def read(folder):
+    return Run.read([folder / "run.jsonl"])
+
+
+def test_the_closing_table_tells_what_was_covered(record, row):
+    grouping = {"replicas": 16, "stride": 4, "group_size": 4, "shard_over": 2}
+    run = record(row("rts", cases=1, **grouping), row("mlp", cases=3, status="inconclusive"))
+    tally = Tally(read(run))
+    text = "\n".join(tally.table() + tally.totals())
+    assert "strides 1 4" in text
+    assert "RTS sharding factors: 2\ndtypes: float16" in text
+    assert "3 passed, 0 failed, 25.0% inconclusive" in text
+
+
+def test_the_closing_table_stays_short_and_keeps_the_failures(record, row):
+    rows = [row(f"op{number}", cases=2) for number in range(40)]
+    lines = Tally(read(record(*rows, row("zz", cases=1, status="fail")))).table()
+    assert len(lines) <= 24
+    assert any(line.startswith("zz ") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"),
+    [
+        (["pass", "inconclusive", "overflow", "waived", "known"], 0),
+        (["pass", "fail", "lost"], 1),
+        (["pass", "error"], 1),
+        (["pass", "lost"], 3),
+        (["inconclusive", "overflow", "skipped"], 5),
+    ],
+)
+def test_the_exit_status_follows_the_cases(record, row, statuses, expected):
+    run = record(*(row(status, cases=1, status=status, message="why") for status in statuses))
+    assert Tally(read(run)).status() == expected
+
+
+def test_the_csv_has_the_worst_of_the_passing_cases(record, row):
+    entries = row("=mlp", status="fail", figures={"atol": 9.0})
+    passed = [case for case in entries if case.get("status") == "pass"]
+    lines = list(csv.DictReader(io.StringIO(tolerances_csv(read(record(entries))))))
+    assert [line["data"] for line in lines] == ["all", "normal", "outliers", "same_sign"]
+    whole, widths = lines[0], [case["params"]["hidden"] for case in passed]
+    assert (whole["op"], whole["cases"], whole["failures"]) == ("'=mlp", "29", "1")
+    assert whole["atol"] == rounded_up(max(case["figures"]["atol"] for case in passed))
+    assert f"hidden {min(widths)} to {max(widths)}" in whole["shapes"]
+
+
+@settings(derandomize=True, database=None)
+@given(st.floats(1e-200, 1e200))
+def test_a_printed_tolerance_is_never_below_the_measured_one(value):
+    assert value <= float(rounded_up(value)) <= value * 1.11
