@@ -28,6 +28,10 @@ class DeviceError(RuntimeError):
     """A device or worker let a case down, so nothing is known about its numbers."""
 
 
+class Unavailable(DeviceError):
+    """The SDK or its IPUs are missing, so nothing can be compared. The message has the fix."""
+
+
 class Unsupported(Exception):
     """A target cannot run this case. The message is the reason that it is skipped with."""
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ipuverify._errors import UsageError
-from ipuverify._options import RUNS, add_run_options
+from ipuverify._options import RUNS, SDK_OPTIONS, add_run_options, add_sdk_options, destination
+from ipuverify._plugin.hardware import Hardware
 from ipuverify._plugin.recording import Recording
 from ipuverify._profiles import PROFILES
 
@@ -34,6 +35,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_run_options(group.addoption, prefix="ipuverify-")
     group.addoption("--ipuverify-suites", action="store_true", help=argparse.SUPPRESS)
     parser.addini("ipuverify_runs", "folder that holds each run's folder", default=RUNS)
+    add_sdk_options(group)
+    for name, option in SDK_OPTIONS.items():
+        kind: Any = "linelist" if "action" in option else "string"
+        parser.addini(destination(name), option["help"], type=kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -42,6 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
     options = config.option
     if options.ipuverify_suites and config.args_source != config.ArgsSource.ARGS:
         config.args = list(importlib.import_module("ipuverify.suites").__path__)
+    config.pluginmanager.register(Hardware(config), "ipuverify-hardware")
     if options.ipuverify_like:
         from ipuverify._plugin.like import Like
 

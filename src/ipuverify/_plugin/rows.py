@@ -1,6 +1,7 @@
 """Which rows a test has: one for each layer, target, front end, dtype and partials type."""
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +12,13 @@ from ipuverify._errors import Mismatch, UsageError, require_choice
 from ipuverify._layer import Layer, find_layer
 from ipuverify._targets import SDK_TARGETS
 
+_NEGATED = re.compile(r"\bnot\b\s*(\([^()]*\)|\w+)")
+
 
 def selected_targets(config: pytest.Config) -> list[str]:
     """Rows for the SDK exist only when asked for. pytest's own `-m` then picks among them all."""
-    marked = [name for name in SDK_TARGETS if name in config.option.markexpr]
+    wanted = re.findall(r"\w+", _NEGATED.sub("", config.option.markexpr))
+    marked = [name for name in SDK_TARGETS if name in wanted]
     return list(dict.fromkeys([*(config.option.ipuverify_target or ["emulator"]), *marked]))
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from ipuverify._errors import require_choice
 
 if TYPE_CHECKING:
     from ipuverify._targets.base import Target
+    from ipuverify._targets.settings import Settings
 
 _IPU_FRONTENDS = ("popxl", "poprt")
 FRONTENDS = {
@@ -29,7 +31,18 @@ def fits_running_target(replicas: int) -> bool:
 
 
 def open_target(name: str, options: object = None) -> Target:
-    """`options` are a command's parsed arguments, or pytest's."""
+    """`options` are a command's parsed arguments, or pytest's. May raise Unavailable."""
     require_choice("the target", name, TARGETS)
-    module = {"emulator": "emulated", "torch": "eager"}.get(name, "sdk")
-    return importlib.import_module(f"{__name__}.{module}").connect(name, options)
+    if name == "torch":
+        return importlib.import_module(f"{__name__}.eager").connect(name, options)
+    from ipuverify._targets.settings import Settings
+
+    settings = Settings.of(options)
+    if needs_worker(name, settings):
+        return importlib.import_module(f"{__name__}.sdk").connect(name, settings)
+    sys.path[:0] = [folder for folder in settings.sdk_source if folder not in sys.path]
+    return importlib.import_module(f"{__name__}.emulated").connect(name, options)
+
+
+def needs_worker(name: str, settings: Settings) -> bool:
+    return name in SDK_TARGETS or (name == "emulator" and settings.emulator_python is not None)

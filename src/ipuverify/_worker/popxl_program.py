@@ -14,6 +14,7 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from ipuverify._calling import call_with, load_builder
 from ipuverify._errors import UsageError
+from ipuverify._worker.devices import bounded_wait
 from ipuverify._worker.program import Arrays, Compiled, Program, same_bits
 
 
@@ -34,6 +35,7 @@ class PopxlProgram(Compiled):
             self._build(program)
         apply_pre_alias_patterns(ir, level="default")
         self._session = popxl.Session(ir, device, weights_to_host_on_exit=False)
+        self.ipus = self._session._get_ipu_count()
         self._attachment = contextlib.ExitStack()
         self._written: dict[Any, np.ndarray] = {}
 
@@ -62,7 +64,8 @@ class PopxlProgram(Compiled):
         self._written = self._loader(weights)
         self._session.write_variables_data(self._written)
         if not self._session.is_attached:
-            self._attachment.enter_context(self._session)
+            with bounded_wait(lambda: self._session.is_attached):
+                self._attachment.enter_context(self._session)
 
     def step(self, inputs: Arrays) -> tuple[Arrays, list[str]]:
         # popxl leaves out the replica dimension when there is one replica.

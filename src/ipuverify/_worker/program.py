@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import Any, Dict
+from typing import Any, Dict, Tuple
 
 import numpy as np
 
+from ipuverify._calling import load_builder
+
 Arrays = Dict[str, np.ndarray]
+Packed = Dict[str, Tuple[str, Tuple[int, ...], bytes]]
+
+COMPILERS = {
+    "popxl": "ipuverify._worker.popxl_program:PopxlProgram",
+    "poprt": "ipuverify._worker.onnx_program:OnnxProgram",
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Compiled(abc.ABC):
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.ipus = program.replicas
 
     def run(self, inputs: Arrays, weights: Arrays) -> tuple[Arrays, list[str]]:
         """Returns the outputs, and the names of the inputs and weights that the graph changed.
@@ -70,3 +79,20 @@ class Compiled(abc.ABC):
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     bits = f"u{a.dtype.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+
+
+def compile_program(program: Program, device: str = "ipu_hw") -> Compiled:
+    return load_builder(COMPILERS[program.frontend])(program, device)
+
+
+def pack(arrays: Arrays) -> Packed:
+    """As plain data, which any version of numpy reads."""
+    return {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in arrays.items()}
+
+
+def unpack(packed: Packed) -> Arrays:
+    """The arrays are read-only."""
+    return {
+        name: np.frombuffer(data, dtype).reshape(shape)
+        for name, (dtype, shape, data) in packed.items()
+    }

@@ -1,0 +1,72 @@
+"""Say which targets can run here, and how to mend those that cannot.
+
+Runs one tiny graph on each front end of each target. A target that is missing is an error only
+when --target names it.
+"""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ipuverify._errors import Status, Unavailable, UsageError
+from ipuverify._options import add_sdk_options
+from ipuverify._targets import TARGETS, open_target
+
+if TYPE_CHECKING:
+    from ipuverify._targets.base import Target
+
+_STATUSES = {"pass": Status.VERIFIED, "skipped": Status.NOTHING_COMPARED, "lost": Status.DEVICE}
+_GRAVITY = (Status.VERIFIED, Status.NOTHING_COMPARED, Status.DEVICE, Status.MISMATCH)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=TARGETS, action="append", help="default: all of them")
+    add_sdk_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    statuses = [_examine(name, args) for name in dict.fromkeys(args.target or TARGETS)]
+    if not args.target:
+        statuses = [status for status in statuses if status != Status.NOTHING_COMPARED]
+    return max(statuses, key=_GRAVITY.index, default=Status.NOTHING_COMPARED)
+
+
+def _examine(name: str, args: argparse.Namespace) -> Status:
+    try:
+        target = open_target(name, args)
+    except Unavailable as error:
+        print(error, flush=True)
+        return Status.NOTHING_COMPARED
+    print(f"{name}: {target.introduce()[0]}", flush=True)
+    statuses = []
+    with contextlib.closing(target):
+        for frontend, status, text in _try_frontends(name, target):
+            print(f"  {frontend}: {text}", flush=True)
+            statuses.append(_STATUSES.get(status, Status.MISMATCH))
+    ran = [status for status in statuses if status != Status.NOTHING_COMPARED]
+    return max(ran, key=_GRAVITY.index, default=Status.NOTHING_COMPARED)
+
+
+def _try_frontends(name: str, target: "Target") -> Iterator[tuple[str, str, str]]:
+    from ipuverify._attempt import attempt
+    from ipuverify._budget import Tolerances
+    from ipuverify._case import Case, rows_of
+    from ipuverify._check import Check
+    from ipuverify._layer import find_layer
+
+    case = Case({"data_parallel": 1, "shards": 1, "tokens": 4, "hidden": 32, "eps": 1e-5})
+    for row in rows_of(find_layer("rms_norm", "ipuverify"), name):
+        if row.dtype != "float16" or row.partials != "float32" or row.frontend == "deepspeed":
+            continue
+        try:
+            entry, _ = attempt(
+                Check(row, case, target, row.limits(Tolerances.load(None))), "doctor"
+            )
+        except UsageError:
+            raise
+        except Exception as error:
+            entry = {"status": "error", "message": str(error)}
+        text = f"{entry['status']}: {entry.get('message')}".replace("\n", "\n    ")
+        passed = "a float16 RMS norm is within its budget"
+        yield row.frontend, entry["status"], passed if entry["status"] == "pass" else text

@@ -1,0 +1,108 @@
+"""Before the first test: is the SDK there? After that: is there time left?"""
+
+from __future__ import annotations
+
+import random
+import re
+import sys
+import time
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from ipuverify._errors import Status, Unavailable, UsageError
+from ipuverify._options import OUT_OF_TIME
+from ipuverify._targets import TARGETS, needs_worker
+from ipuverify._targets.settings import Settings, configured_in
+
+# Under xdist the controller sees only ids.
+_TARGET = re.compile(rf"-(?:popxl|poprt|torch|deepspeed)-[\w-]+-({'|'.join(TARGETS)})[]-]")
+
+
+class Hardware:
+    """Does nothing, and checks no setting, in a run that has no row."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._checked = False
+        self._shared_run: str | None = None
+        self._worker = getattr(config, "workerinput", {})
+        self._started = time.monotonic() - self._worker.get("ipuverify_elapsed", 0)
+        run = {"started": self._started, "shared_run": self._worker.get("testrunuid")}
+        config.option.ipuverify_configured = configured_in(config) | {"run": run}
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings.of(self._config.option)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["ipuverify_elapsed"] = time.monotonic() - self._started
+        self._shared_run = node.workerinput["testrunuid"]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Under a time limit the seed picks the order, so that no row is left out every night."""
+        places = [index for index, item in enumerate(items) if _TARGET.search(item.nodeid)]
+        try:
+            if not places or self._settings.max_minutes is None:
+                return
+        except UsageError:
+            return  # The controller reports it.
+        rows = [items[index] for index in places]
+        random.Random(self._config.option.ipuverify_seed).shuffle(rows)
+        for index, item in zip(places, rows, strict=True):
+            items[index] = item
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._worker and not self._config.option.collectonly:
+            self._check([item.nodeid for item in session.items], start=True)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
+        """No test has been handed out yet, so addons compiles its C++ once, here.
+
+        Another machine's SDK cannot be seen from here. If it has none, its cases are lost.
+        """
+        if not self._checked:
+            self._checked = bool(node.gateway.spec.popen)
+            self._check(ids, start=self._checked)
+            _shut_down()
+
+    def _check(self, ids: list[str], *, start: bool) -> None:
+        names = {match[1] for match in map(_TARGET.search, ids) if match}
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        try:
+            for name in sorted(name for name in names if needs_worker(name, self._settings)):
+                if start:
+                    from ipuverify._targets.sdk import connect
+
+                    lines = connect(name, self._settings).introduce()
+                    if terminal:
+                        terminal.write_line(f"{name}: " + "\n  ".join(lines))
+        except UsageError as error:
+            pytest.exit(str(error), Status.USAGE)
+        except Unavailable as error:
+            pytest.exit(str(error), Status.NOTHING_COMPARED)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if _TARGET.search(item.nodeid) and self._settings.seconds_left() <= 0:
+            pytest.skip(OUT_OF_TIME)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        _shut_down()
+
+    def pytest_unconfigure(self) -> None:
+        if self._shared_run and "ipuverify._targets.lease" in sys.modules:
+            from ipuverify._targets.lease import lease_file
+
+            lease_file(self._shared_run).unlink(missing_ok=True)
+
+
+def _shut_down() -> None:
+    if sdk := sys.modules.get("ipuverify._targets.sdk"):
+        sdk.shut_down()

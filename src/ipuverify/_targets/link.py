@@ -1,0 +1,117 @@
+"""The controller's end of one worker, on this machine or over ssh."""
+
+import contextlib
+import os
+import shlex
+import signal
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import execnet
+
+import ipuverify
+from ipuverify._errors import DeviceError, UsageError
+from ipuverify._targets.settings import Settings
+from ipuverify._targets.sources import read_sources
+from ipuverify._worker import keeper
+
+# Without these, ssh waits for minutes on a host that is down, and for ever on one that goes down.
+_SSH_OPTIONS = "-o ConnectTimeout=30 -o ServerAliveInterval=30"
+_FAREWELL_SECONDS = 15
+
+
+class Hung(DeviceError):
+    """The worker gave no answer in time, and was ended."""
+
+
+class Link:
+    def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
+        spec = _spec(settings)
+        place = read_sources if settings.sdk_host else str
+        setup = {
+            "python": settings.sdk_python or spec.python or "python3",
+            "enable": settings.sdk_enable,
+            "environment": dict(environment),
+            "package": place(os.path.dirname(ipuverify.__file__)),
+            "sources": [place(folder) for folder in settings.sdk_source],
+        }
+        if spec.ssh and not spec.python:
+            spec.python = _for_shell(setup["python"])
+        self._group = execnet.Group()
+        self.alive = True
+        try:
+            self._channel = self._group.makegateway(spec).remote_exec(keeper)
+            self._channel.send(setup)
+        except (execnet.HostNotFound, execnet.RemoteError, OSError, EOFError, AssertionError):
+            self._group.terminate(1)
+            raise DeviceError(
+                f"cannot start {setup['python']} on {settings.sdk_host or 'this machine'}; "
+                "ssh must work without a prompt, and the login scripts must print nothing"
+            ) from None
+
+    def ask(self, *request: Any, seconds: float) -> tuple[str, Any]:
+        """Returns the worker's answer. If there is none, the link is closed."""
+        try:
+            # A worker that has died since the last request has left its last message waiting.
+            with contextlib.suppress(OSError):
+                self._channel.send(request)
+            answer = self._channel.receive(seconds)
+        except execnet.DumpError as error:
+            raise UsageError(f"a case's parameters must be plain data: {error}") from None
+        except execnet.TimeoutError:
+            log = self.close("hung")
+            raise Hung(_with_log(f"the worker gave no answer in {seconds:g} s", log)) from None
+        except (EOFError, OSError, execnet.RemoteError) as error:
+            self._lose("the connection to the worker was lost", str(error))
+        except BaseException:
+            self.close()
+            raise
+        if answer[0] == "exit":
+            self._lose(f"the worker {_fate(answer[1])}", answer[2])
+        return answer
+
+    def _lose(self, what: str, log: str) -> NoReturn:
+        self.close()
+        raise DeviceError(_with_log(what, log)) from None
+
+    def close(self, why: str = "stop") -> str:
+        """Ends the worker and whatever it started. Returns the end of what it printed."""
+        if not self.alive:
+            return ""
+        self.alive, log = False, ""
+        try:
+            with contextlib.suppress(EOFError, OSError, execnet.RemoteError):
+                self._channel.send((why,))
+                while True:  # Until the keeper has tidied up, and closes the channel.
+                    message = self._channel.receive(_FAREWELL_SECONDS)
+                    log = message[2] if message[0] == "exit" else log
+        finally:
+            self._group.terminate(_FAREWELL_SECONDS)
+        return log
+
+
+def _spec(settings: Settings) -> execnet.XSpec:
+    host = settings.sdk_host or "popen"
+    try:
+        spec = execnet.XSpec(host if "=" in host or host == "popen" else f"ssh={host}")
+    except (ValueError, AttributeError, IndexError):
+        spec = None
+    if spec is None or spec.via or not (spec.popen or (isinstance(spec.ssh, str) and spec.ssh)):
+        raise UsageError(f"--sdk-host {host}: give a host's name, or a spec such as ssh=HOST")
+    if spec.ssh:
+        spec.ssh = f"{_SSH_OPTIONS} {spec.ssh}"
+    return spec
+
+
+def _for_shell(path: str) -> str:
+    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+
+
+def _fate(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def _with_log(what: str, log: str) -> str:
+    return f"{what}\n{log.strip()}".strip()
