@@ -9,7 +9,12 @@ from torch.nn.functional import gelu, linear, relu, silu
 from ipuverify.references.mlp import gated_mlp
 from ipuverify.references.norms import layer_norm, rms_norm
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu": gelu, "relu": relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gated_silu": silu,
+    "gated_gelu": gelu,
+    "gelu": gelu,
+    "relu": relu,
+}
 
 
 def llama_block(

@@ -39,6 +39,7 @@ def reduce_scatter(x: Tensor, operator: str) -> Tensor:
     return pad(flat, (0, -flat.shape[1] % members)).unflatten(1, (members, -1))
 
 
-def replicated_slice(x: Tensor, group_size: int, axis: int) -> Tensor:
+def replicated_slice(x: Tensor, axis: int) -> Tensor:
     """Each member keeps its own part of `axis`. popxl drops the axis if a part has length 1."""
-    return torch.stack(x.chunk(group_size, 1 + axis), 1).squeeze(2 + axis)
+    parts = x.chunk(x.shape[1], 2 + axis)
+    return torch.stack([part[:, member] for member, part in enumerate(parts)], 1).squeeze(2 + axis)

@@ -1,13 +1,15 @@
 """Gradients, and a step of Adam. Autograd and `torch.optim` are the references."""
 
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
 def gradients(
-    layer: Callable[..., Tensor], dy: Tensor, operands: Mapping[str, Tensor], **params: float
+    layer: Callable[..., Tensor], dy: Tensor, operands: Mapping[str, Tensor], **params: Any
 ) -> dict[str, Tensor]:
     """The gradient of sum(y * dy) for each operand, named `d_` and the operand's name."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
@@ -23,13 +25,25 @@ def learning_rate(step: int, *, steps: int, warm_up: int, low: float, high: floa
 
 
 def adam_step(
-    weight: Tensor, first: Tensor, second: Tensor, gradient: Tensor, *, step: int, **options: object
+    weight: Tensor,
+    first: Tensor,
+    second: Tensor,
+    gradient: Tensor,
+    *,
+    step: int,
+    betas: Sequence[float],
+    **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight and both moments after step number `step`, counting from 0, of AdamW."""
-    weight = weight.detach().clone()
+    """The weight and both moments after step number `step`, counting from 0, of AdamW.
+
+    A device holds the betas in float32 and forms 1 - beta^t in float32, where it cancels. So does
+    torch when it is asked to be `differentiable`.
+    """
+    weight, first, second = (tensor.detach().clone() for tensor in (weight, first, second))
     weight.grad = gradient
-    optimizer = torch.optim.AdamW([weight], foreach=False, **options)  # type: ignore[arg-type]
-    state = {"step": torch.tensor(float(step)), "exp_avg": first.clone()}
-    optimizer.state[weight] = state | {"exp_avg_sq": second.clone()}
+    beta1, beta2 = array("f", betas)
+    optimizer = torch.optim.AdamW([weight], betas=(beta1, beta2), differentiable=True, **options)
+    count = torch.tensor(float(step))
+    optimizer.state[weight] = {"step": count, "exp_avg": first, "exp_avg_sq": second}
     optimizer.step()
-    return weight, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]
+    return weight, first, second

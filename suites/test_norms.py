@@ -1,10 +1,32 @@
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
-from ipuverify.strategies import cases, epsilons, meshes, sizes, widths
+from ipuverify.strategies import cases, epsilons, meshes, multiples, sizes, widths
+
+ROWS = {"tokens": sizes(12), "eps": epsilons()}
 
 
-@pytest.mark.layer("rms_norm")
-@given(case=cases(meshes(), tokens=sizes(12), hidden=widths(), eps=epsilons()))
+@pytest.mark.layer("rms_norm", "rms_norm_gradient")
+@given(case=cases(meshes(), hidden=widths(), **ROWS))
 def test_every_replica_has_the_rms_norm_of_its_rows(verify, case):
+    verify(case)
+
+
+def layer_norms(hidden):
+    """Only the stable variance is promised on rows that lie far from zero."""
+    usual = cases(meshes(), hidden=hidden, stable=st.booleans(), **ROWS)
+    offset = cases(meshes(), hidden=hidden, stable=True, distributions=["offset"], **ROWS)
+    return sizes(8).flatmap(lambda pick: usual if pick < 8 else offset)
+
+
+@pytest.mark.layer("layer_norm", "layer_norm_gradient")
+@given(case=layer_norms(widths()))
+def test_every_replica_has_the_layer_norm_of_its_rows(verify, case):
+    verify(case)
+
+
+@pytest.mark.layer("distributed_layer_norm", "distributed_layer_norm_gradient")
+@given(case=layer_norms(multiples("shards")))
+def test_sharding_the_hidden_axis_does_not_change_the_layer_norm(verify, case):
     verify(case)

@@ -8,16 +8,17 @@ class Profile:
     """`examples` cases are drawn for each row of each test.
 
     Where every shape costs a compile, `shapes` are drawn instead, and each is given `inputs` sets
-    of data. A `seed` of None means a fresh one for each run.
+    of data. Long enumerations stop at `replicas`. A `seed` of None means a fresh one for each run.
     """
 
     examples: int
     shapes: int
     inputs: int
+    replicas: int
     seed: int | None
 
 
 PROFILES = {
-    "quick": Profile(examples=30, shapes=2, inputs=7, seed=0),
-    "nightly": Profile(examples=300, shapes=5, inputs=28, seed=None),
+    "quick": Profile(examples=30, shapes=2, inputs=7, replicas=16, seed=0),
+    "nightly": Profile(examples=300, shapes=5, inputs=28, replicas=64, seed=None),
 }

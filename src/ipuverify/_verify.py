@@ -25,6 +25,12 @@ class Failure:
     outcome: Outcome
 
 
+@dataclass(frozen=True)
+class Crash:
+    entry: Entry
+    error: Exception
+
+
 @dataclass(repr=False)
 class Verifier:
     """Call it with a case. It raises AssertionError if a replica leaves the error budget."""
@@ -43,27 +49,33 @@ class Verifier:
     entries: list[Entry] = field(default_factory=list)
     # The latest failure, which is the smallest once Hypothesis has finished.
     failure: Failure | None = None
-    _error: Entry | None = None
-    _shrunk: dict[str, Failure | None] = field(default_factory=dict)
+    _last: Entry | None = None
+    _shrunk: dict[str, Failure | Crash | None] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"verify[{self.row.id}]"
 
-    def __call__(self, case: Case) -> None:
+    def __call__(self, case: Case, *, fixed: bool = False) -> None:
+        """A `fixed` case is run as it stands, whatever the run's seed and target."""
         __tracebackhide__ = True
         key = self.row.case_id(case)
         limit = SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT
         if key in self._shrunk:
-            failure = self._shrunk[key]
+            result = self._shrunk[key]
         elif len(self._shrunk) > limit:
             return
         else:
-            failure = next(filter(None, map(self._run, self._variants(case))), None)
-            if failure or self.failure:
-                self._shrunk[key] = failure
-        if failure:
-            self.failure = failure
-            raise Mismatch(f"{failure.entry['id']}: {failure.outcome}")
+            variants = [case] if fixed or self.fixed else self._variants(case)
+            result = next(filter(None, map(self._run, variants)), None)
+            if result or self._shrunk:
+                self._shrunk[key] = result
+        if result is None:
+            return
+        self.failure = result if isinstance(result, Failure) else None
+        self._last = result.entry
+        if isinstance(result, Failure):
+            raise Mismatch(f"{result.entry['id']}: {result.outcome}")
+        raise result.error
 
     def each(self, cases: Iterable[Case]) -> None:
         """Verifies an enumeration. Where each case is a compile, a seeded sample of it."""
@@ -78,15 +90,13 @@ class Verifier:
 
     def finished_entries(self) -> list[Entry]:
         """Every case up to the first failure, and then only the smallest failure."""
-        last = self.failure.entry if self.failure else self._error
-        return [*context(self.row, self.target, self.limits), *self.entries, *filter(None, [last])]
+        last = [self._last] if self._last else []
+        return [*context(self.row, self.target, self.limits), *self.entries, *last]
 
     def _replicas(self, case: Case) -> int:
         return Check(self.row, case, self.target, self.limits).replicas
 
     def _variants(self, case: Case) -> list[Case]:
-        if self.fixed:
-            return [case]
         case = replace(case, seed=case.seed + self.offset)
         if not self.target.scarce:
             return [case]
@@ -98,19 +108,20 @@ class Verifier:
             for i in range(self.profile.inputs)
         ]
 
-    def _run(self, case: Case) -> Failure | None:
+    def _run(self, case: Case) -> Failure | Crash | None:
         check = Check(self.row, case, self.target, self.limits)
         try:
             entry, outcome = attempt(check, self.test)
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
-            self._error = describe(check, self.test) | {"status": "error", "message": message}
-            raise
+            return Crash(
+                describe(check, self.test) | {"status": "error", "message": message}, error
+            )
         if outcome and outcome.status == "fail":
             reason = self.waiver(entry)
             if reason is None:
                 return Failure(check, entry, outcome)
             entry |= {"status": "waived", "reason": reason}
-        if not (self.failure or self._error):
+        if self._last is None:
             self.entries.append(entry)
         return None

@@ -10,8 +10,19 @@ from hypothesis import strategies as st
 from ipuverify._case import Case
 from ipuverify._data import USUAL_DISTRIBUTIONS
 from ipuverify._targets import fits_running_target
+from ipuverify.references import groupings as definitions
 
-__all__ = ["cases", "epsilons", "groupings", "meshes", "multiples", "sizes", "widths"]
+__all__ = [
+    "cases",
+    "divisors",
+    "epsilons",
+    "groupings",
+    "meshes",
+    "multiples",
+    "shapes",
+    "sizes",
+    "widths",
+]
 
 
 def cases(
@@ -73,6 +84,16 @@ def multiples(*names: str, of: st.SearchStrategy[int] | None = None) -> Any:
     return strategy
 
 
+def divisors(name: str) -> Any:
+    """For `cases`: a divisor of the named parameter, such as a sharding factor of a group size."""
+    return lambda drawn: st.sampled_from(definitions.divisors(drawn[name]))
+
+
+def shapes(rank: int = 3, length: int = 7) -> st.SearchStrategy[list[int]]:
+    """Up to `rank` dimensions of up to `length`, so that few group sizes divide them."""
+    return sizes(rank).flatmap(lambda n: st.lists(sizes(length), min_size=n, max_size=n))
+
+
 def _runnable(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[dict[str, int]]:
     """Draws among the (replica count, parameters) that the test's target has the devices for."""
     options.sort(key=lambda option: option[0])
@@ -94,14 +115,9 @@ def meshes(**largest: int) -> st.SearchStrategy[dict[str, int]]:
 
 def groupings(replicas: int = 64, group_size: int = 16) -> st.SearchStrategy[dict[str, int]]:
     """Valid values of `replicas`, `stride` and `group_size`, up to the given limits."""
+    every = definitions.every_grouping(replicas)
     return _runnable(
-        [
-            (count, {"replicas": count, "stride": stride, "group_size": size})
-            for count in range(1, replicas + 1)
-            for size in range(1, group_size + 1)
-            for stride in range(1, count // size + 1 if size > 1 else 2)
-            if count % (stride * size) == 0
-        ]
+        [(each["replicas"], each) for each in every if each["group_size"] <= group_size]
     )
 
 

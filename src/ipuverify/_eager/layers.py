@@ -1,28 +1,146 @@
-"""The layers, a replica at a time, on torch's own kernels."""
+"""The layers and their gradients, sharded by hand, on torch's own kernels."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ipuverify._eager.gloo import all_reduce
+from ipuverify._eager.gloo import all_gather, all_reduce, summed
+
+Tensors = dict[str, Tensor]
 
 
-def sharded_linear(x: Tensor, weight: Tensor, *, shards: int, dim: int) -> Tensor:
-    """Each replica multiplies its x by its own piece of the weight, which is cut along `dim`."""
-    pieces = weight.chunk(shards, dim)
-    return torch.stack([functional.linear(rows, pieces[i % shards]) for i, rows in enumerate(x)])
+def held(weight: Tensor, replicas: int, *cuts: tuple[int, int]) -> Tensor:
+    """Each replica's piece. A cut is a count and a dimension, and the last varies fastest."""
+    pieces = [weight]
+    for count, dim in cuts:
+        pieces = [part for piece in pieces for part in piece.chunk(count, dim)]
+    return torch.stack(pieces * (replicas // len(pieces)))
 
 
-def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, shards: int) -> dict[str, Tensor]:
+def local_gradients(layer: Callable[..., Tensors], dy: Tensor, operands: Tensors) -> Tensors:
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+    found = torch.autograd.grad(layer(**leaves)["y"], list(leaves.values()), dy)
+    return dict(zip(leaves, found, strict=True))
+
+
+def _run(
+    layer: Callable[..., Tensors], x: Tensor, dy: Tensor | None, weights: Tensors, spread: int
+) -> Tensors:
+    """The stages, or with `dy` the gradients. One copy of the layer has `spread` replicas."""
+    if dy is None:
+        return layer(x, **weights)
+    local = local_gradients(layer, dy, {"x": x, **weights})
+    return {"d_x": local["x"]} | {
+        f"d_{name}": all_reduce(local[name], group_size=len(x) // spread, stride=spread)
+        for name in weights
+    }
+
+
+def mlp_pieces(
+    replicas: int, gate: Tensor, up: Tensor, down: Tensor, shards: int, hidden_shards: int = 1
+) -> Tensors:
+    return {
+        "gate": held(gate, replicas, (shards, 0), (hidden_shards, 1)),
+        "up": held(up, replicas, (shards, 0), (hidden_shards, 1)),
+        "down": held(down, replicas, (shards, 1), (hidden_shards, 0)),
+    }
+
+
+def mlp_stages(
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, shards: int, hidden_shards: int = 1
+) -> Tensors:
+    x = summed(x, shards, hidden_shards, forward=False)
     stages = {
-        "gate_proj": sharded_linear(x, gate, shards=shards, dim=0),
-        "up_proj": sharded_linear(x, up, shards=shards, dim=0),
+        "gate_proj": summed(x @ gate.mT, hidden_shards, backward=False),
+        "up_proj": summed(x @ up.mT, hidden_shards, backward=False),
     }
     stages["activated"] = functional.silu(stages["gate_proj"])
     stages["product"] = stages["activated"] * stages["up_proj"]
-    stages["partial"] = sharded_linear(stages["product"], down, shards=shards, dim=1)
-    return stages | {"y": all_reduce(stages["partial"], group_size=shards)}
+    stages["partial"] = summed(stages["product"], hidden_shards, forward=False) @ down.mT
+    return stages | {"y": summed(stages["partial"], shards, hidden_shards, backward=False)}
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, gain.shape, gain, eps)
+def gated_mlp(
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, shards: int, dy: Tensor | None = None
+) -> Tensors:
+    weights = mlp_pieces(len(x), gate, up, down, shards)
+    return _run(partial(mlp_stages, shards=shards), x, dy, weights, shards)
+
+
+def _local_norm(norm: Callable[..., Tensor], eps: float, x: Tensor, **weights: Tensor) -> Tensors:
+    each = zip(x, *weights.values(), strict=True)
+    return {"y": torch.stack([norm(rows, x.shape[-1:], *own, eps) for rows, *own in each])}
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, shards: int, dy: Tensor | None = None) -> Tensors:
+    layer = partial(_local_norm, functional.rms_norm, eps)
+    return _run(layer, x, dy, {"gain": held(gain, len(x))}, shards)
+
+
+def layer_norm(
+    x: Tensor, gain: Tensor, bias: Tensor, eps: float, shards: int, dy: Tensor | None = None
+) -> Tensors:
+    layer = partial(_local_norm, functional.layer_norm, eps)
+    return _run(layer, x, dy, {"gain": held(gain, len(x)), "bias": held(bias, len(x))}, shards)
+
+
+def _row_mean(x: Tensor, shards: int) -> Tensor:
+    return summed(x.mean(-1, keepdim=True), shards) / shards
+
+
+def distributed_layer_norm(
+    x: Tensor,
+    gain: Tensor,
+    bias: Tensor,
+    eps: float,
+    stable: bool,
+    shards: int,
+    dy: Tensor | None = None,
+) -> Tensors:
+    def layer(x: Tensor, gain: Tensor, bias: Tensor) -> Tensors:
+        wide = x.float()
+        mean = _row_mean(wide, shards)
+        if stable:
+            variance = _row_mean((wide - mean).square(), shards)
+        else:
+            variance = (_row_mean(wide.square(), shards) - mean.square()).relu()
+        whitened = ((wide - mean) * torch.rsqrt(variance + eps)).to(x.dtype)
+        return {"y": whitened * gain[:, None] + bias[:, None]}
+
+    weights = {"gain": held(gain, len(x), (shards, 0)), "bias": held(bias, len(x), (shards, 0))}
+    return _run(layer, x, dy, weights, shards)
+
+
+def llama_block(
+    x: Tensor,
+    gain: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    eps: float,
+    shards: int,
+    hidden_shards: int = 1,
+    dy: Tensor | None = None,
+) -> Tensors:
+    def layer(x: Tensor, gain: Tensor, **mlp: Tensor) -> Tensors:
+        wide = x.float()
+        scale = torch.rsqrt(_row_mean(wide.square(), hidden_shards) + eps)
+        norm = (wide * scale).to(x.dtype) * gain[:, None]
+        stages = mlp_stages(norm, **mlp, shards=shards, hidden_shards=hidden_shards)
+        return stages | {"norm": norm, "mlp": stages["y"], "y": x + stages["y"]}
+
+    weights = mlp_pieces(len(x), gate, up, down, shards, hidden_shards)
+    weights["gain"] = held(gain, len(x), (hidden_shards, 0))
+    return _run(layer, x, dy, weights, shards * hidden_shards)
+
+
+def mesh_groups(x: Tensor, data_parallel: int, shards: int, hidden_shards: int) -> Tensors:
+    return {
+        "outer": all_gather(x, group_size=shards, stride=hidden_shards),
+        "inner": all_gather(x, group_size=hidden_shards),
+        "layer": all_gather(x, group_size=shards * hidden_shards),
+        "data": all_gather(x, group_size=data_parallel, stride=shards * hidden_shards),
+    }

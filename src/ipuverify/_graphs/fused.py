@@ -14,7 +14,12 @@ from ipuverify._graphs.norms import use_stable_norm
 from ipuverify._graphs.weights import Built, Loaded, grouping, per_group
 from ipuverify._worker.program import Arrays
 
-_ACTIVATIONS: dict[str, Any] = {"silu": ops.swish, "gelu": ops.geluerf, "relu": ops.relu}
+_ACTIVATIONS: dict[str, Any] = {
+    "gated_silu": ops.swish,
+    "gated_gelu": ops.geluerf,
+    "gelu": ops.geluerf,
+    "relu": ops.relu,
+}
 
 
 class _Weights:

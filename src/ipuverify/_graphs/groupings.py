@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
 import popxl
 from popxl import ops
 
-from ipuverify._graphs.weights import Built, Outputs, grouping, per_group
+from ipuverify._graphs.weights import Built, Outputs, grouping, per_group, zeros
 
 
 def grouped_variables(
@@ -18,12 +17,15 @@ def grouped_variables(
         group = grouping(stride, group_size)
     else:
         group = ir.replica_grouping_from_assignments(assignment)
-    outputs, variables = {}, {}
-    for name, holders in (("values", group), ("transposed", group.transpose())):
-        blank = per_group(np.zeros((holders.num_groups, columns), np.int32))
-        variables[name] = popxl.variable(blank, name=name, replica_grouping=holders)
-        outputs[f"{name}_held"] = variables[name] + 0
-        outputs[f"{name}_groups"] = popxl.constant(holders.assignment, popxl.int32)
+    both = {"values": group, "transposed": group.transpose()}
+    variables = {
+        name: popxl.variable(zeros(each, [columns], popxl.int32), name=name, replica_grouping=each)
+        for name, each in both.items()
+    }
+    outputs = {
+        "held": ops.concat([variable.reshape((1, columns)) for variable in variables.values()]),
+        "assignments": popxl.constant([each.assignment for each in both.values()], popxl.int32),
+    }
     return outputs, lambda weights: {v: per_group(weights[name]) for name, v in variables.items()}
 
 

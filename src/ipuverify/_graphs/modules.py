@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import popxl
 import popxl_addons as addons
 from popxl import ops
 
 from ipuverify._graphs.rts import gather, shard_group
-from ipuverify._graphs.weights import Built, Loaded, Outputs, grouping, per_group
+from ipuverify._graphs.weights import Built, Loaded, Outputs, grouping, zeros
 from ipuverify._worker.program import Arrays
 
 
@@ -28,10 +27,17 @@ class Call:
     """A module's graph and variables.
 
     With `shard_over`, each weight is an RTS variable. It is spread over that many of the replicas
-    that hold the same values, and gathered for the call.
+    that hold the same values, and gathered for the call. With `stored`, weights are kept in
+    that dtype and cast for the call.
     """
 
-    def __init__(self, module: LayerModule, x: popxl.Tensor, shard_over: int | None = None) -> None:
+    def __init__(
+        self,
+        module: LayerModule,
+        x: popxl.Tensor,
+        shard_over: int | None = None,
+        stored: popxl.dtype | None = None,
+    ) -> None:
         self.module, self.x = module, x
         factories, self.graph = module.create_graph(x)
         self.holders: dict[str, popxl.ReplicaGrouping] = {}
@@ -40,7 +46,7 @@ class Call:
         self.weights: Outputs = {}
         for name, factory in factories.to_dict().items():
             holders = self.holders[name] = factory.replica_grouping
-            blank = per_group(np.zeros((holders.num_groups, *factory.shape), x.dtype.as_numpy()))
+            blank = zeros(holders, factory.shape, stored or x.dtype)
             options: Any = {"name": name, "replica_grouping": holders}
             if shard_over is None:
                 self.variables[name] = self.weights[name] = popxl.variable(blank, **options)
@@ -54,7 +60,11 @@ class Call:
         return {self.variables[name]: data for name, data in self.module.mapping(weights).items()}
 
     def _call(self) -> Any:
-        return self.graph.bind(addons.NamedTensors.from_dict(self.weights)).call_with_info(self.x)
+        weights = {
+            name: weight if weight.dtype == self.x.dtype else ops.cast(weight, self.x.dtype)
+            for name, weight in self.weights.items()
+        }
+        return self.graph.bind(addons.NamedTensors.from_dict(weights)).call_with_info(self.x)
 
     def backward(self, dy: popxl.Tensor) -> tuple[popxl.Tensor, Outputs]:
         """This replica's gradient of x, and of each weight by its dotted name."""

@@ -24,7 +24,9 @@ class Norm(LayerModule):
 
     def parameter(self, name: str, x: popxl.Tensor) -> popxl.Tensor:
         blank = partial(np.zeros, x.shape[-1])
-        return self.add_variable_input(name, blank, x.dtype, replica_grouping=self.group.transpose())
+        return self.add_variable_input(
+            name, blank, x.dtype, replica_grouping=self.group.transpose()
+        )
 
     def mapping(self, weights: Arrays) -> Arrays:
         names = weights.keys() & {"gain", "bias"}
@@ -57,6 +59,15 @@ class DistributedLayerNorm(Norm):
         return layer_norm_distributed(x, gain, bias, self.eps, self.group)
 
 
+class TrainableDistributedLayerNorm(Norm):
+    """The op's input gradient leaves out its gain, so gain and bias are applied after it."""
+
+    def build(self, x: popxl.Tensor) -> popxl.Tensor:
+        one, zero = (popxl.constant(np.full(x.shape[-1], fill), x.dtype) for fill in (1.0, 0.0))
+        whitened = layer_norm_distributed(x, one, zero, self.eps, self.group)
+        return whitened * self.parameter("gain", x) + self.parameter("bias", x)
+
+
 def use_stable_norm(stable: bool) -> None:
     popxl.gcg().ir._pb_ir.getSessionOptions().enableStableNorm = stable
 
@@ -76,4 +87,5 @@ def distributed_layer_norm(
     x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, stable: bool, shards: int
 ) -> Built:
     use_stable_norm(stable)
-    return Call(DistributedLayerNorm(eps, shards), x).run(dy, shards)
+    norm = DistributedLayerNorm if dy is None else TrainableDistributedLayerNorm
+    return Call(norm(eps, shards), x).run(dy, shards)

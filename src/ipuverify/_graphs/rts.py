@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import popxl
 from popxl import ops
 from popxl_addons.ops.replicated_strided_collectives import replicated_all_gather_strided
 
-from ipuverify._graphs.weights import Built, Outputs, grouping, per_group
+from ipuverify._graphs.weights import Built, Outputs, grouping, per_group, zeros
 
 
 def shard_group(holders: popxl.ReplicaGrouping, shard_over: int) -> popxl.ReplicaGrouping:
@@ -29,9 +28,9 @@ def update_in_place(
     *,
     stride: int,
     group_size: int,
-    shard_over: int,
     storage: str,
     update: str,
+    shard_over: int = 1,
     transposed: bool = False,
     retrieval_mode: Any = "one_per_group",
 ) -> Built:
@@ -39,7 +38,7 @@ def update_in_place(
     holders = grouping(stride, group_size)
     holders = holders.transpose() if transposed else holders
     group = shard_group(holders, shard_over)
-    blank = per_group(np.zeros((holders.num_groups, *x.shape), x.dtype.as_numpy()))
+    blank = zeros(holders, x.shape, x.dtype)
     options: Any = {"name": "w", "replica_grouping": holders, "retrieval_mode": retrieval_mode}
     sharded, buffer, entry = storage != "remote", None, 1
     if storage == "variable":
@@ -78,7 +77,7 @@ def sharding_factors(
     options.enableDistributedReplicatedGraphs = distributed
     options.globalReplicationFactor = replicas if distributed else 1
     holders = grouping(stride, group_size)
-    shape = per_group(np.empty((holders.num_groups, elements))).shape
+    shape = zeros(holders, [elements], popxl.float32).shape
     sizes = []
     for shard_over in range(1, replicas + 2):
         try:

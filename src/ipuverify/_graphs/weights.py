@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Dict, Tuple
+from typing import Callable, Dict, Sequence, Tuple
 
 import numpy as np
 import popxl
@@ -22,6 +22,11 @@ def grouping(stride: int, group_size: int) -> popxl.ReplicaGrouping:
 def per_group(pieces: np.ndarray) -> np.ndarray:
     """popxl wants no leading axis on a variable that has one group."""
     return pieces if len(pieces) > 1 else pieces[0]
+
+
+def zeros(holders: popxl.ReplicaGrouping, shape: Sequence[int], dtype: popxl.dtype) -> np.ndarray:
+    """What a variable holds until its loader has run."""
+    return per_group(np.zeros((holders.num_groups, *shape), dtype.as_numpy()))
 
 
 def cut(weight: np.ndarray, shards: int, axis: int) -> np.ndarray:

@@ -11,11 +11,12 @@ COLUMNS = Split("data_parallel", "shards")
 PER_SHARD = Split("shards", "data_parallel", stacked=1)
 
 
-def mlp_weights(hidden: int, intermediate: int) -> dict[str, Operand]:
+def mlp_weights(hidden: int, intermediate: int, axis: str | None = None) -> dict[str, Operand]:
+    """`axis` is the mesh axis that cuts the hidden dimension."""
     return {
-        "gate": Operand((intermediate, hidden), "weight", Split("shards")),
-        "up": Operand((intermediate, hidden), "weight", Split("shards")),
-        "down": Operand((hidden, intermediate), "weight", Split(None, "shards")),
+        "gate": Operand((intermediate, hidden), "weight", Split("shards", axis)),
+        "up": Operand((intermediate, hidden), "weight", Split("shards", axis)),
+        "down": Operand((hidden, intermediate), "weight", Split(axis, "shards")),
     }
 
 

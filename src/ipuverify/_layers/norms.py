@@ -1,10 +1,13 @@
 """The norms."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ipuverify._layer import Layer, Operand, Stage, token_rows
-from ipuverify.references.norms import rms_norm
+from ipuverify._placement import Split
+from ipuverify.references.norms import layer_norm, rms_norm
 
 
 def rms_operands(tokens: int, hidden: int, data_parallel: int = 1) -> dict[str, Operand]:
@@ -31,4 +34,44 @@ RMS_NORM = Layer(
     },
     lowering=lambda: {"shards": 1},
     stages=RMS_STAGES,
+)
+
+
+def _layer_norm_operands(
+    tokens: int, hidden: int, data_parallel: int = 1, axis: str | None = None
+) -> dict[str, Operand]:
+    # Half of the range leaves room for x - mean.
+    x = Operand(
+        (data_parallel * tokens, hidden),
+        split=Split("data_parallel", axis),
+        peak=lambda top: top / 2,
+    )
+    return {"x": x} | {name: Operand((hidden,), name, Split(axis)) for name in ("gain", "bias")}
+
+
+def _variance(stable: bool) -> dict[str, str]:
+    return {"variance": "stable" if stable else "one_pass"}
+
+
+LAYER_NORM = Layer(
+    "layer_norm",
+    reference=layer_norm,
+    operands=_layer_norm_operands,
+    graphs={
+        "popxl": "ipuverify._graphs.norms:layer_norm",
+        "torch": "ipuverify._eager.layers:layer_norm",
+    },
+    lowering=_variance,
+)
+
+DISTRIBUTED_LAYER_NORM = Layer(
+    "distributed_layer_norm",
+    reference=layer_norm,
+    operands=partial(_layer_norm_operands, axis="shards"),
+    graphs={
+        "popxl": "ipuverify._graphs.norms:distributed_layer_norm",
+        "torch": "ipuverify._eager.layers:distributed_layer_norm",
+    },
+    outputs={"y": Split("data_parallel", "shards")},
+    lowering=lambda stable, shards: {"shards": shards, **_variance(stable)},
 )

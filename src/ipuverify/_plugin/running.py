@@ -15,7 +15,9 @@ from ipuverify import _targets, suites
 from ipuverify._budget import Tolerances
 from ipuverify._case import Row
 from ipuverify._errors import Mismatch, UsageError
+from ipuverify._options import SDK_OPTIONS, as_arguments
 from ipuverify._profiles import PROFILES
+from ipuverify._reporting.waivers import Waivers
 from ipuverify._targets.base import Target
 from ipuverify._verify import Verifier
 
@@ -27,6 +29,7 @@ class Running:
     def __init__(self, config: pytest.Config) -> None:
         self.options = config.option
         self.tolerances = Tolerances.load(self.options.ipuverify_tolerances)
+        self.waivers = Waivers.load(self.options.ipuverify_waivers)
         self.profile = PROFILES[self.options.ipuverify_profile]
         if examples := self.options.ipuverify_examples:
             self.profile = replace(self.profile, examples=examples, shapes=examples)
@@ -45,6 +48,13 @@ class Running:
         if row.target not in self._targets:
             self._targets[row.target] = _targets.open_target(row.target, self.options)
         target = self._targets[row.target]
+        finding = request.node.get_closest_marker("finding")
+        if finding:
+            # A real SDK may have mended the defect.
+            strict = row.target not in _targets.SDK_TARGETS
+            request.applymarker(
+                pytest.mark.xfail(reason=finding.args[0], raises=Mismatch, strict=strict)
+            )
         verifier = request.node.stash[VERIFIER] = Verifier(
             row,
             target,
@@ -52,7 +62,12 @@ class Running:
             self.profile,
             test=name_of(request.node),
             offset=self.options.ipuverify_seed * 100,
-            fixed=request.node.get_closest_marker("finding") is not None,
+            fixed=finding is not None,
+            waiver=lambda entry: (
+                None
+                if finding
+                else self.waivers.reason(entry, target.describe()["versions"].get("sdk"))
+            ),
         )
         if hypothesis.is_hypothesis_test(request.function):
             self._set_search(request.function, verifier)
@@ -102,6 +117,10 @@ class Running:
             raise Mismatch(self._conclude(item, verifier)) from None
         if verifier is not None:
             _require_a_comparison(verifier)
+            finding = item.get_closest_marker("finding")
+            if finding and verifier.row.target in _targets.SDK_TARGETS:
+                for entry in verifier.entries:
+                    entry |= {"status": "fixed", "reason": finding.args[0]}
 
     def _conclude(self, item: pytest.Item, verifier: Verifier) -> str:
         """Completes the entry of the smallest failure, and returns its message."""
@@ -117,11 +136,11 @@ class Running:
         words = ["ipuverify", "run", "-k", item.name] if ours else ["pytest", item.nodeid]
         given = {"target": row.target} | {
             name: getattr(self.options, f"ipuverify_{name}")
-            for name in ("profile", "seed", "examples", "tolerances")
+            for name in ("profile", "seed", "examples", "tolerances", "waivers", "like")
         }
         prefix = "--" if ours else "--ipuverify-"
         words += [f"{prefix}{name}={value}" for name, value in given.items() if value is not None]
-        return shlex.join(words)
+        return shlex.join([*words, *as_arguments(self.options, SDK_OPTIONS)])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -7,14 +7,8 @@ import torch
 
 import ipuverify
 from ipuverify import _emulator
-from ipuverify._calling import load_builder
 from ipuverify._targets.base import Target, Tensors, to_arrays, to_tensors
-from ipuverify._worker.program import Compiled, Program
-
-_COMPILERS = {
-    "popxl": "ipuverify._worker.popxl_program:PopxlProgram",
-    "poprt": "ipuverify._worker.onnx_program:OnnxProgram",
-}
+from ipuverify._worker.program import Compiled, Program, compile_program
 
 
 class EmulatorTarget(Target):
@@ -36,7 +30,7 @@ class EmulatorTarget(Target):
                 warnings.simplefilter("ignore", _emulator.KnownDefectWarning)
                 if self._compiled is None or self._compiled.program != program:
                     self.close()
-                    self._compiled = load_builder(_COMPILERS[program.frontend])(program)
+                    self._compiled = compile_program(program)
                 outputs, changed = self._compiled.run(to_arrays(inputs), to_arrays(weights))
         finally:
             _emulator.set_seed(None)

@@ -1,0 +1,81 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ipuverify import Case
+from ipuverify.references import groupings as definitions
+from ipuverify.strategies import cases, divisors, groupings, shapes
+
+# The SDK refuses RTS on a lone replica.
+GROUPINGS = groupings(group_size=64).filter(lambda each: each["replicas"] > 1)
+SHARDED = st.sampled_from(["variable", "buffer"])
+COPY = {"update": "copy", "distributions": ["distinct"], "stochastic": False, "steps": 2}
+
+
+def every_sharding(most_replicas):
+    """Every factor of every grouping, and of every transpose that is not constant."""
+    for each in definitions.every_grouping(most_replicas):
+        replicas, stride, size = each.values()
+        if replicas > 1:
+            yield from (each | {"shard_over": k} for k in definitions.divisors(size))
+        if stride > 1 and stride * size < replicas:
+            flipped = each | {"transposed": True}
+            yield from (flipped | {"shard_over": k} for k in definitions.divisors(stride))
+
+
+@pytest.mark.layer("rts_variable")
+@pytest.mark.rows(dtype="float32")
+def test_every_valid_sharding_keeps_what_is_written(verify):
+    # No factor divides 67, so those shards are padded.
+    ways = itertools.cycle(itertools.product(["variable", "buffer"], [[67], [4, 12], [5, 3, 2]]))
+    verify.each(
+        Case(each | {"storage": storage, "shape": shape, "update": "copy", "steps": 2}, "distinct")
+        for each, (storage, shape) in zip(
+            every_sharding(verify.profile.replicas), ways, strict=False
+        )
+    )
+
+
+@pytest.mark.layer("rts_variable")
+@given(
+    case=cases(
+        GROUPINGS,
+        shard_over=divisors("group_size"),
+        storage=SHARDED,
+        shape=shapes(),
+        update="add",
+        steps=2,
+        stochastic=False,
+    )
+)
+def test_an_update_in_place_lasts_from_run_to_run(verify, case):
+    verify(case)
+
+
+RETRIEVAL = st.sampled_from(["all_replicas", "one_per_group"])
+IN_SHARDS = cases(
+    GROUPINGS,
+    shard_over=divisors("group_size"),
+    storage=SHARDED,
+    shape=shapes(),
+    retrieval_mode="all_replicas",
+    **COPY,
+)
+WHOLE = cases(GROUPINGS, storage="remote", shape=shapes(), retrieval_mode=RETRIEVAL, **COPY)
+
+
+@pytest.mark.layer("rts_variable")
+@given(case=IN_SHARDS | WHOLE)
+def test_remote_and_sharded_variables_are_read_back_in_either_mode(verify, case):
+    verify(case)
+
+
+@pytest.mark.layer("rts_factors")
+@pytest.mark.parametrize("distributed", [False, True], ids=["local", "distributed"])
+def test_a_factor_is_refused_unless_it_divides_the_group(verify, distributed):
+    verify.each(
+        Case(each | {"elements": 50, "distributed": distributed})
+        for each in definitions.every_grouping(verify.profile.replicas)
+    )
