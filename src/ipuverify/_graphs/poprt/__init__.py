@@ -1,0 +1,1 @@
+"""ONNX graphs for PopRT and PopART. They need the `onnx` package, which PopRT installs."""
