@@ -23,6 +23,10 @@ class SdkError(Exception):
     """What the SDK's C++ layer refuses. Programs know it as `popart.popart_exception`."""
 
 
+class DeviceError(SdkError):
+    """What aborts a run. Programs know it as `popart.poplar_application_runtime_error`."""
+
+
 def warn_of_defect(message: str) -> None:
     """Warn, pointing at the first frame outside the emulator."""
     frame, level = sys._getframe(), 1

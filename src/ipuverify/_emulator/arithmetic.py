@@ -14,7 +14,7 @@ from typing import Callable
 
 import numpy as np
 
-from . import SdkError
+from . import DeviceError
 
 HALF = np.dtype("float16")
 FLOAT = np.dtype("float32")
@@ -105,6 +105,7 @@ class Fpu:
     shared_noise: bool = False  # the same noise on every replica, as in weight updates
     hardware: bool = True  # False for the IPU Model and the CPU device
     trap: bool = False  # enableFloatingPointChecks
+    check_scales: bool = True  # throwIfLog2ScaleTensorNotInRange
     stable_norm: bool = False  # enableStableNorm
     strided_groups: bool = False  # groupNormStridedChannelGrouping
 
@@ -113,7 +114,7 @@ class Fpu:
         if dtype.kind != "f":
             return x.astype(dtype, copy=False)
         if self.trap and not (np.abs(x) < (65520.0 if dtype == HALF else np.inf)).all():
-            raise SdkError(f"floating point exception: a {dtype} result overflowed or is NaN")
+            raise DeviceError(f"floating point exception: a {dtype} result overflowed or is NaN")
         if dtype != HALF:
             x = x.astype(dtype, copy=False)
             return flush(x) if self.hardware and dtype == FLOAT else x

@@ -1,6 +1,6 @@
 """Every op that the emulator computes. Importing this package fills `OPS`."""
 
-from . import collectives, contractions, elementwise, movement, normalisation, updates
+from . import collectives, contractions, elementwise, movement, normalisation, sampling, updates
 from .table import OPS, Call, Op, Spec
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "elementwise",
     "movement",
     "normalisation",
+    "sampling",
     "updates",
 ]

@@ -150,7 +150,22 @@ def _arg_extreme(function: Any) -> Op:
     )
 
 
+def _top_shape(x: Spec, k: int, axis: int, largest: bool) -> list[Spec]:
+    if not 0 < k <= x.shape[axis]:
+        raise SdkError(f"cannot take the top {k} of {x.shape[axis]} elements")
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    return [Spec(shape, x.dtype), Spec(shape, np.dtype("i4"))]
+
+
+def _top(c: Call, x: np.ndarray, k: int, axis: int, largest: bool) -> list[np.ndarray]:
+    keys = -x.astype(np.float64) if largest else x
+    at = np.argsort(keys, axis + 1, kind="stable").take(range(k), axis + 1)
+    return [np.take_along_axis(x, at, axis + 1), at.astype("i4")]
+
+
 OPS.update(
+    topk=Op(_top_shape, _top, kind="exact"),
+    cumsum=Op(same, lambda c, x, axis: c.round(x.cumsum(axis + 1))),
     sum=_reduction(_sum, lambda f, dy, count, spread: dy),
     mean=_reduction(_mean, lambda f, dy, count, spread: f.emit("div_count", dy, count=count)),
     div_count=Op(broadcast, lambda c, x, count: c.round(x / count)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from typing import Any, Sequence
 
 import numpy as np
@@ -77,32 +78,39 @@ def _gather_shape(x: Spec, indices: Spec, axis: int, zero_outside: bool) -> Spec
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
-def _inside(indices: np.ndarray, length: int, zero_outside: bool) -> np.ndarray:
-    inside = (indices >= 0) & (indices < length)
-    if not (zero_outside or inside.all()):
-        raise SdkError(f"gather: an index is outside [0, {length}), which an IPU leaves undefined")
-    return inside
-
-
 def _gather(c: Call, x: np.ndarray, indices: np.ndarray, axis: int, zero_outside: bool) -> Any:
+    """What an index outside the axis reads is undefined on an IPU. Here it is the nearest row."""
     x, indices = _on_every_replica(x, indices)
-    inside = _inside(indices, x.shape[axis + 1], zero_outside)
     out = np.stack([one.take(at, axis, mode="clip") for one, at in zip(x, indices)])
-    trailing = (1,) * (x.ndim - axis - 2)
-    mask = inside.reshape(len(x), *(1,) * axis, *indices.shape[1:], *trailing)
+    if not zero_outside:
+        return out
+    inside = (indices >= 0) & (indices < x.shape[axis + 1])
+    mask = inside.reshape(len(x), *(1,) * axis, *indices.shape[1:], *(1,) * (x.ndim - axis - 2))
     return np.where(mask, out, x.dtype.type(0))
 
 
-def _ungather(
-    c: Call, dy: np.ndarray, indices: np.ndarray, spec: Spec, axis: int, zero_outside: bool
-) -> np.ndarray:
+def _ungather(c: Call, dy: np.ndarray, indices: np.ndarray, spec: Spec, axis: int) -> np.ndarray:
     dy, indices = _on_every_replica(dy, indices)
     length = spec.shape[axis]
-    indices = np.where(_inside(indices, length, zero_outside), indices, length)  # to a spare row
+    indices = np.where((indices >= 0) & (indices < length), indices, length)  # to a spare row
     out = np.zeros((len(dy), *spec.shape[:axis], length + 1, *spec.shape[axis + 1 :]), dy.dtype)
     for one, at, update in zip(out, indices, dy):
         np.add.at(one, (*(slice(None),) * axis, at), update)
     return c.round(np.delete(out, length, axis + 1))
+
+
+def _gather_gradient(f: Forward, dy: Any, axis: int, zero_outside: bool) -> list[Any]:
+    return [f.emit("ungather", dy, f.inputs[1], spec=f.specs[0], axis=axis), None]
+
+
+def _print(c: Call, x: np.ndarray, title: str | None, show: Any, **_: Any) -> np.ndarray:
+    for row in x if title is not None else ():
+        print(f"{title}: {show(row)}", file=sys.stderr)
+    return x
+
+
+def _print_gradient(f: Forward, dy: Any, title: Any, show: Any, backward: str | None) -> list[Any]:
+    return [f.emit("print", dy, title=backward, show=show, backward=None)]
 
 
 def _window(x: Spec, index: np.ndarray, axes: Sequence[int], sizes: Sequence[int]) -> Any:
@@ -174,11 +182,8 @@ OPS.update(
     ),
     unslice=_exact(lambda x, slices, spec: spec, _unslice),
     concat=_exact(_concat_shape, _concat, _concat_gradient),
-    gather=_exact(
-        _gather_shape,
-        _gather,
-        lambda f, dy, **how: [f.emit("ungather", dy, f.inputs[1], spec=f.specs[0], **how), None],
-    ),
+    gather=_exact(_gather_shape, _gather, _gather_gradient),
+    print=_exact(same, _print, _print_gradient),
     ungather=Op(lambda dy, indices, spec, **how: spec, _ungather),
     dynamic_slice=_exact(_dynamic_slice_shape, _dynamic_slice, _dynamic_slice_gradient),
     dynamic_update=_exact(same, _dynamic_update, _dynamic_update_gradient),

@@ -1,6 +1,6 @@
 """The parts of PopART that popxl programs use, emulated."""
 
-from __future__ import annotations
+# ruff: noqa: E402, F401
 
 import importlib.util as _importing
 import logging as _logging
@@ -24,9 +24,10 @@ def _load_ipuverify() -> None:
 if "ipuverify" not in _sys.modules:
     _load_ipuverify()
 
-from ipuverify._emulator import SdkError as popart_exception  # noqa: E402
+from ipuverify._emulator import DeviceError as poplar_application_runtime_error
+from ipuverify._emulator import SdkError as popart_exception
 
-from ._devices import (  # noqa: E402
+from ._devices import (
     DeviceConnectionType,
     DeviceInfo,
     DeviceManager,
@@ -34,20 +35,7 @@ from ._devices import (  # noqa: E402
     DeviceType,
     SyncPattern,
 )
-from ._options import SessionOptions  # noqa: E402
-
-__all__ = [
-    "DeviceConnectionType",
-    "DeviceInfo",
-    "DeviceManager",
-    "DeviceSelectionCriterion",
-    "DeviceType",
-    "SessionOptions",
-    "SyncPattern",
-    "getLogger",
-    "popart_exception",
-    "versionString",
-]
+from ._options import CommGroupType, DataType, SessionOptions, VirtualGraphMode
 
 
 def getLogger(name: str = "all") -> _logging.Logger:

@@ -23,11 +23,12 @@ def _ipu_count() -> int:
 
 
 class DeviceInfo:
-    def __init__(self, kind: DeviceType, ipus: range, number: int = 0, version: str = "ipu2"):
+    def __init__(self, kind: DeviceType, ipus: range, number: int = 0, chip: str = "ipu21"):
         self.type = kind
         self.id = number
         self.numIpus = len(ipus)
-        self.version = version
+        self.version = "emulated"
+        self.ipuVersion = chip
         self.tilesPerIPU = {DeviceType.IpuModel: 4, DeviceType.Cpu: 1}.get(kind, 1472)
         self.driverIds = list(ipus)
         self.connectionType = DeviceConnectionType.Always
@@ -126,18 +127,20 @@ class DeviceManager:
         return device
 
     def createCpuDevice(self) -> DeviceInfo:
-        return DeviceInfo(DeviceType.Cpu, range(1), version="<unknown-cpu>")
+        return DeviceInfo(DeviceType.Cpu, range(1), chip="<unknown-cpu>")
 
     def createIpuModelDevice(self, options: dict[str, Any]) -> DeviceInfo:
         ipus = range(int(options.get("numIPUs", 1)))
-        return DeviceInfo(DeviceType.IpuModel, ipus, version=options.get("ipuVersion", "ipu2"))
+        return DeviceInfo(DeviceType.IpuModel, ipus, chip=options.get("ipuVersion", "ipu21"))
 
     def createOfflineIPUDevice(self, opts: dict[str, Any]) -> DeviceInfo:
         ipus = range(int(opts.get("numIPUs", 1)))
-        return DeviceInfo(DeviceType.OfflineIpu, ipus, version=opts.get("ipuVersion", "ipu2"))
+        return DeviceInfo(DeviceType.OfflineIpu, ipus, chip=opts.get("ipuVersion", "ipu21"))
 
     def createOfflineIpuFromDeviceInfo(self, deviceInfo: DeviceInfo) -> DeviceInfo:
-        return DeviceInfo(DeviceType.OfflineIpu, range(deviceInfo.numIpus), 0, deviceInfo.version)
+        return DeviceInfo(
+            DeviceType.OfflineIpu, range(deviceInfo.numIpus), 0, deviceInfo.ipuVersion
+        )
 
     def createOfflineIpuFromSystemString(self, system: str, numIpus: int) -> DeviceInfo:
         if not system.lower().startswith(("ipu-pod", "ipu-m2000", "bow-", "c600", "ipu2", "ipu1")):

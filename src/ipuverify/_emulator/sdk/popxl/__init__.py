@@ -3,6 +3,8 @@
 # ruff: noqa: F401
 import popart as _popart  # first: it makes the emulator's core importable
 
+from ipuverify._emulator import unimplemented as _unimplemented
+
 from . import fp8_utils, ops, transforms, utils
 from .context import (
     gcg,
@@ -41,6 +43,7 @@ from .dtypes import (
 from .graph import Graph
 from .ir import Ir
 from .module import Module
+from .random_seed import create_seeds
 from .remote_buffer import RemoteBuffer, remote_buffer
 from .replica_grouping import ReplicaGrouping
 from .session import Session
@@ -61,3 +64,4 @@ from .tensor import (
 
 _EMULATED = True
 __version__ = _popart.__version__
+_unimplemented.install(__name__)

@@ -67,6 +67,7 @@ class Machine:
         self.fpu = Fpu(
             hardware=hardware,
             trap=hardware and options.enableFloatingPointChecks,
+            check_scales=options.throwIfLog2ScaleTensorNotInRange,
             stable_norm=options.enableStableNorm,
             strided_groups=options.groupNormStridedChannelGrouping,
         )
@@ -78,6 +79,8 @@ class Machine:
         self._plans: dict[tuple[Graph, str], Any] = {}
         for graph in ir.main_graph._reachable():
             _schedule.check(graph)
+            if options.enableInplaceAmbiguityChecking:
+                _schedule.check_in_place_ops(graph)
 
     def everywhere(self, row: np.ndarray) -> Value:
         return Value(row, (0,) * self.count)
@@ -198,6 +201,14 @@ class Machine:
         for i in node.modifies:
             cells[i].value = values[i]
         return values[:carried]
+
+    def _conditional(self, node: Node, cells: list[Any], graphs: Sequence[Graph]) -> list[Value]:
+        condition, *values = (cell.value for cell in cells)
+        if condition.rows.any() != condition.rows.all():
+            raise NotImplementedError("the emulator cannot send replicas down different branches")
+        if condition.rows.all():
+            return self._enter(graphs[0], values)[1]
+        return self._enter(graphs[1], values[len(graphs[0]._inputs) :])[1]
 
     def _next_slot(self, stream: Any) -> np.ndarray:
         """The replicas' buffers for a stream's next transfer. One that runs out starts over."""

@@ -9,6 +9,7 @@ from ipuverify._emulator import SdkError
 
 from ._recording import Node
 from .graph import Graph
+from .tensor import Tensor
 
 _STATEFUL = ("host_load", "host_store", "remote_load", "remote_store")
 
@@ -62,3 +63,35 @@ def check(graph: Graph) -> None:
                 f"The all-reduce of identical inputs {node.inputs[0]} should have been replaced by "
                 "an identity: call popxl_addons.patterns.apply_pre_alias_patterns(ir) first"
             )
+
+
+def check_in_place_ops(graph: Graph) -> None:
+    """Refuse an op that reads a tensor neither before nor after another op writes to it.
+
+    Overlap through `slice_` and `concat_` is not followed. A seeded order brings that out.
+    """
+    nodes = [node for node in graph._nodes if node.fragment == "run"]
+    if not any(node.modifies for node in nodes):
+        return
+    bit = {node: 1 << i for i, node in enumerate(nodes)}
+    earlier: dict[Node, int] = {}  # as a set of bits
+    storage: dict[Tensor, Tensor] = {}
+    users: dict[Tensor, list[tuple[Node, bool]]] = {}
+    for node in nodes:
+        earlier[node] = 0
+        for before in predecessors(node):
+            earlier[node] |= earlier.get(before, 0) | bit.get(before, 0)
+        if node.in_place and node.op not in ("slice", "concat"):
+            storage[node.outputs[0]] = storage.get(node.inputs[0], node.inputs[0])
+        if node.in_place and not node.modifies:
+            continue
+        for i, t in enumerate(node.inputs):
+            others = users.setdefault(storage.get(t, t), [])
+            for other, writes in others:
+                unordered = other is not node and not earlier[node] & bit[other]
+                if unordered and (writes or i in node.modifies):
+                    raise SdkError(
+                        f"Inplacing ambiguity detected. Nothing orders {other.op} and {node.op}, "
+                        f"which both use {t}, and one modifies it. Use popxl.in_sequence()."
+                    )
+            others.append((node, i in node.modifies))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping
 
 import popxl
 from ipuverify._emulator.ops import Spec
+from ipuverify._emulator.unimplemented import missing
 
 from . import dtypes
 from .errors import UndefinedValue
@@ -68,6 +69,9 @@ class Tensor:
     _producer: Node | None
     _ipu: int | None = None
     _tile_set: str | None = None
+
+    _pb_tensor = missing("popxl.Tensor._pb_tensor")
+    location_info = missing("popxl.Tensor.location_info")
 
     def __init__(self) -> None:
         raise RuntimeError("popxl.Tensor cannot be constructed directly.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ipuverify._emulator import SdkError
+from ipuverify._emulator.unimplemented import missing
 
 from .context import _CONTEXT
 from .tensor import Constant, Tensor, Variable
@@ -22,6 +23,11 @@ class Graph:
     _inputs: list[Tensor]
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
+    _gradient_by_hand = False  # autodiff of a caller must then be given this graph's gradient
+
+    _pb_graph = missing("popxl.Graph._pb_graph")
+    register_op_created_hook = missing("popxl.Graph.register_op_created_hook")
+    remove_op_created_hook = missing("popxl.Graph.remove_op_created_hook")
 
     def __init__(self) -> None:
         raise TypeError("Cannot create popxl.graph.Graph instances using the constructor.")

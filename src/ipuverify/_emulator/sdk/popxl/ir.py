@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, List, Sequence, Tuple
 
 import popart
 
+from ipuverify._emulator.unimplemented import missing
+
 from .graph import Graph
 from .module import Module
 from .replica_grouping import ReplicaGrouping
@@ -30,6 +32,9 @@ class _Native:
 
     def getSessionOptions(self) -> Any:
         return self._options
+
+    def logIr(self) -> None:
+        """The emulator keeps no log."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the emulator does not implement Ir._pb_ir.{name}")
@@ -65,6 +70,8 @@ def _traced(parameter: inspect.Parameter, value: Any) -> Any:
 
 
 class Ir:
+    dot_checkpoint = missing("popxl.Ir.dot_checkpoint")
+
     def __init__(self, replication: int | str = 1) -> None:
         self._id = next(_IDS)
         self._pb_ir = _Native()

@@ -16,34 +16,7 @@ from ._weights import Weights
 from .ir import Ir
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, Tensor, Variable
-from .utils import to_numpy
-
-
-def _hardware(count: int) -> list[popart.DeviceInfo]:
-    devices = popart.DeviceManager().enumerateDevices(numIpus=count)
-    if not devices:
-        raise RuntimeError(f"Failed to acquire device with {count} IPUs: there are too few.")
-    return devices
-
-
-def _device(description: str, count: int) -> popart.DeviceInfo:
-    manager = popart.DeviceManager()
-    description = os.environ.get("POPXL_OFFLINE_DEVICE", description)
-    if description == "cpu":
-        if count > 1:
-            raise ValueError(f"For a cpu device, multiple devices ({count}) are not supported.")
-        return manager.createCpuDevice()
-    if description == "ipu_model":
-        return manager.createIpuModelDevice({"numIPUs": count})
-    if description == "ipu_hw":
-        return manager.createOfflineIpuFromDeviceInfo(_hardware(count)[0])
-    try:
-        return manager.createOfflineIpuFromSystemString(description, count)
-    except SdkError:
-        raise ValueError(
-            f"Incorrect device type provided: {description}, must be one of: `ipu_hw`, "
-            "`ipu_model`, `cpu`"
-        ) from None
+from .utils import _acquire, _to_device_info, to_numpy
 
 
 class Session:
@@ -52,8 +25,11 @@ class Session:
         self._read_only = any(not t._data.flags.writeable for t in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and not self._read_only
         count = self._get_ipu_count()
-        given = isinstance(device_desc, popart.DeviceInfo)
-        self._device = device_desc if given else _device(device_desc, count)
+        if not isinstance(device_desc, popart.DeviceInfo):
+            device_desc = _to_device_info(
+                os.environ.get("POPXL_OFFLINE_DEVICE", device_desc), count
+            )
+        self._device: popart.DeviceInfo = device_desc
         simulated = self._device.type in (popart.DeviceType.Cpu, popart.DeviceType.IpuModel)
         self._machine = Machine(ir, hardware=not simulated)
         self._weights = Weights(self._machine)
@@ -81,11 +57,7 @@ class Session:
     def __enter__(self) -> Session:
         device, attached = self._device, self.is_attached
         if device.type == popart.DeviceType.OfflineIpu:
-            # The SDK would wait. Here only this process holds devices, so none would come free.
-            free = next((d for d in _hardware(device.numIpus) if d.attach()), None)
-            if free is None:
-                raise RuntimeError("Reached timeout waiting for an available device.")
-            self._device = free
+            self._device = _acquire(device.numIpus)
         elif not device.tryAttachUntilTimeout():
             raise RuntimeError(f"Could not attach to device {device.id}.")
         self._entered.append((device, attached))

@@ -36,12 +36,19 @@ TensorLike = Union[Tensor, HostScalarTensor]
 host_tensor_types = (np.ndarray, Iterable)
 
 
-class Constant(Tensor):
+class _Stored(Tensor):
+    """A tensor that no op makes, so that its IPU may be unknown."""
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        return super().copy_to_ipu(dst, src)
+
+
+class Constant(_Stored):
     _data: np.ndarray
     _widened: np.ndarray
 
 
-class Variable(Tensor):
+class Variable(_Stored):
     _data: np.ndarray  # the host's copy, at `shape_on_host`
     _replica_grouping: ReplicaGrouping
     _retrieval_mode: str
@@ -193,11 +200,16 @@ def replica_sharded_variable(
     t = remote_replica_sharded_variable(
         array, buffer, 0, dtype, name, downcast, replica_grouping, retrieval_mode
     )
+    return t, _keep_loaded(buffer, f"{t.name}_rts")
+
+
+def _keep_loaded(buffer: RemoteBuffer, name: str) -> Tensor:
+    """The buffer's first entry, loaded when weights go to the device and stored when they return."""
     with _CONTEXT._setting("_fragment", "upload"):
-        shard = popxl.ops.remote_load(buffer, 0, f"{t.name}_rts")
+        t = popxl.ops.remote_load(buffer, 0, name)
     with _CONTEXT._setting("_fragment", "download"):
-        popxl.ops.remote_store(buffer, 0, shard)
-    return t, shard
+        popxl.ops.remote_store(buffer, 0, t)
+    return t
 
 
 def constant(

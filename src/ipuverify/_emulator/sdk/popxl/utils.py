@@ -1,16 +1,21 @@
-"""Host data."""
+"""Host data and devices."""
 
 from __future__ import annotations
 
 import sys
+import time
 from typing import Any
 
 import numpy as np
+import popart
 
-from ipuverify._emulator import fp8
+from ipuverify._emulator import SdkError, fp8
 
 from . import dtypes
 from .fp8_utils import host_pow2scale_cast_to_fp8
+
+# Seconds. The SDK waits 10,000, but only this process can be holding an emulated device.
+HW_DEVICE_CONNECTION_TIMEOUT = 20
 
 downcast_np_dtypes = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "iuf"}
 
@@ -55,3 +60,38 @@ def to_numpy(
         x = np.asarray(x)
         wanted = downcast_np_dtypes.get(x.dtype) if downcast else None
     return np.array(x, wanted, order="C") if copy else np.asarray(x, wanted, order="C")
+
+
+def _hardware(count: int) -> list[popart.DeviceInfo]:
+    devices = popart.DeviceManager().enumerateDevices(numIpus=count)
+    if not devices:
+        raise RuntimeError(f"Failed to acquire device with {count} IPUs: there are too few.")
+    return devices
+
+
+def _to_device_info(device_type: str, num_ipus: int = 1) -> popart.DeviceInfo:
+    manager = popart.DeviceManager()
+    if device_type == "cpu":
+        if num_ipus > 1:
+            raise ValueError(f"For a cpu device, multiple devices ({num_ipus}) are not supported.")
+        return manager.createCpuDevice()
+    if device_type == "ipu_model":
+        return manager.createIpuModelDevice({"numIPUs": num_ipus})
+    if device_type == "ipu_hw":
+        return manager.createOfflineIpuFromDeviceInfo(_hardware(num_ipus)[0])
+    try:
+        return manager.createOfflineIpuFromSystemString(device_type, num_ipus)
+    except SdkError:
+        raise ValueError(
+            f"Incorrect device type provided: {device_type}, must be one of: `ipu_hw`, "
+            "`ipu_model`, `cpu`"
+        ) from None
+
+
+def _acquire(count: int) -> popart.DeviceInfo:
+    deadline = time.monotonic() + HW_DEVICE_CONNECTION_TIMEOUT
+    while not (free := next((device for device in _hardware(count) if device.attach()), None)):
+        if time.monotonic() > deadline:
+            raise RuntimeError("Reached timeout waiting for an available device.")
+        time.sleep(0.1)
+    return free

@@ -10,6 +10,7 @@ from popxl.ops import CallSiteInfo
 from popxl.transforms import GradGraphInfo
 
 import popxl_addons
+from ipuverify._emulator.unimplemented import missing
 
 from .named_tensors import NamedTensors, TensorMap
 
@@ -29,6 +30,8 @@ class _Callable:
 
 class BoundGraph(_Callable):
     """A graph with some of its inputs already given."""
+
+    subgraph_io_map = missing("popxl_addons.BoundGraph.subgraph_io_map")
 
     def __init__(self, graph: popxl.Graph, args: TensorMap | None = None) -> None:
         self.graph, self.args = graph, dict(args or {})
@@ -73,6 +76,11 @@ class GraphWithNamedArgs(_Callable):
         """Match by name. Names that the graph lacks are ignored."""
         return BoundGraph(self.graph, self.args.to_mapping(args) if args else {})
 
+    def print_schedule(self) -> str:
+        """The ops in the order of their creation, one a line."""
+        ops = [f"  {n.op} {list(n.inputs)} -> {n.outputs}" for n in self.graph._nodes]
+        return "\n".join([f"Graph : {self.graph.name}", *ops])
+
     def copy(self) -> GraphWithNamedArgs:
         return GraphWithNamedArgs(self.graph, self.args.copy(), self._grad_graph_info)
 
@@ -91,7 +99,7 @@ class GraphWithNamedArgs(_Callable):
         module = self._from_module
         by_hand = module is not None and module.implements_grad_graph and method != "autodiff"
         if method == "build_grad" and not by_hand:
-            raise Exception("The graph's module does not implement `build_grad`.")
+            raise Exception("`build_grad` is used only if `from_module` is specified and has one.")
         if by_hand:
             gradient = module.create_grad_graph(self, grads_provided, grads_required)
         else:

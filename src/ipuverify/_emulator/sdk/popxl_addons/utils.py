@@ -1,15 +1,27 @@
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import time
-from typing import Any, Iterator, MutableMapping
+from typing import Any, Iterator, MutableMapping, TypeVar
 
 import numpy as np
 import popxl
 from popxl.tensor import Variable
 
-null_context = contextlib.nullcontext
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+@contextlib.contextmanager
+def null_context() -> Iterator[None]:
+    yield
+
+
+class OrderedDict(collections.OrderedDict, MutableMapping[_Key, _Value]):
+    def idx(self, idx: int) -> _Value:
+        return list(self.values())[idx]
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any, Callable, Iterable
 
+from ipuverify._emulator import SdkError
 from ipuverify._emulator.ops.table import checked_axis
 
 from .. import dtypes
@@ -144,6 +145,43 @@ def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     return emit("argmin", t, axis=checked_axis(dim, t.rank), keepdims=keepdim)
+
+
+def topk(
+    t: Tensor,
+    k: int,
+    axis: int,
+    largest: bool,
+    sorted: bool,
+    available_memory_proportion: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    values, indices = emit("topk", t, k=k, axis=checked_axis(axis, t.rank), largest=largest)
+    return values, indices
+
+
+def cumsum(t: Tensor, dim: int = 0) -> Tensor:
+    return emit("cumsum", t, axis=checked_axis(dim, t.rank))
+
+
+def lamb_square(t: Tensor) -> Tensor:
+    """The sum of squares, in float32."""
+    return emit("lamb_square", t)
+
+
+def _scaled_add(X: Tensor, Y: Tensor, a: Any, b: Any, in_place: bool) -> Tensor:
+    if isinstance(a, Tensor) != isinstance(b, Tensor) and (isinstance(a, Tensor) or a != 1):
+        raise SdkError("Unsupported scales in scaled_add: give two numbers, two tensors, or a=1")
+    scales = [X._ensure_tensor(scale, dtypes.float32) for scale in (a, b)]
+    return emit("scaled_add", X, Y, *scales, in_place=in_place)
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    """a * X + b * Y"""
+    return _scaled_add(X, Y, a, b, False)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor = 1.0) -> Tensor:
+    return _scaled_add(X, Y, a, b, True)
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:

@@ -157,3 +157,24 @@ def repeat(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
 ) -> tuple[Tensor, ...]:
     return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
+
+
+def conditional(
+    cond: Tensor,
+    then_branch: Graph,
+    else_branch: Graph,
+    then_inputs: Iterable[Any] | None = None,
+    else_inputs: Iterable[Any] | None = None,
+    then_inputs_dict: Mapping[Tensor, Any] | None = None,
+    else_inputs_dict: Mapping[Tensor, Any] | None = None,
+) -> tuple[Tensor, ...]:
+    branches = then_branch, else_branch
+    if len(then_branch.outputs) != len(else_branch.outputs):
+        raise ValueError("Both branches must have the same number of outputs.")
+    if any(branch._by_ref_inputs for branch in branches):
+        raise NotImplementedError("TensorByRef is not implemented for the conditional op.")
+    inputs = _connect(then_branch, then_inputs or (), then_inputs_dict)
+    inputs += _connect(else_branch, else_inputs or (), else_inputs_dict)
+    node = record("conditional", [cond, *inputs], (), None, graphs=branches)
+    _add_missing_outputs(node, gcg())
+    return tuple(node.outputs)

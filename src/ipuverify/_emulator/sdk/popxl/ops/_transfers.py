@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Any, Iterable
+
+import numpy as np
 
 from .. import dtypes
 from .._recording import check_inputs, emit, record
+from ..context import gcg
+from ..graph import Graph
 from ..remote_buffer import RemoteBuffer
 from ..streams import DeviceToHostStream, HostToDeviceStream
 from ..tensor import Tensor, _spec, constant
@@ -53,9 +57,8 @@ def remote_load(
 ) -> Tensor:
     spec = _spec(remote_buffer.tensor_shape, remote_buffer.tensor_dtype, remote_buffer.meta_shape)
     name = f"{name or f'id_{remote_buffer.remote_buffer_id}'}_remote_loaded"
-    return record("remote_load", _with_offset(offset), [spec], name, buffer=remote_buffer).outputs[
-        0
-    ]
+    node = record("remote_load", _with_offset(offset), [spec], name, buffer=remote_buffer)
+    return node.outputs[0]
 
 
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
@@ -89,3 +92,41 @@ def io_tile_copy(t: Tensor) -> Tensor:
         t._tile_set = "compute" if out._tile_set == "io" else "io"
     out._ipu, out._tile_set = t._ipu, "compute" if t._tile_set == "io" else "io"
     return out
+
+
+def remote_code_load(graph: Graph, destination: str) -> None:
+    """The emulator keeps all code at hand, so this only checks its arguments."""
+    if graph is gcg():
+        raise ValueError(
+            f"remote_code_load cannot load the code for the graph it resides in ({graph.id})."
+        )
+    if destination != "executable":
+        raise NotImplementedError(f"remote_code_load cannot load to {destination!r}")
+
+
+def print_tensor(
+    t: Tensor,
+    title: str | None = None,
+    print_self: bool = True,
+    print_gradient: bool = False,
+    summarise_threshold: int = 1000,
+    edge_items: int = 3,
+    max_line_width: int = 75,
+    digits: int = 8,
+    float_format: str = "auto",
+    separator: str = " ",
+    open_bracket: str = "[",
+    close_bracket: str = "]",
+) -> Tensor:
+    """Prints to stderr, in numpy's number format. Replicas that share a value print it once."""
+    if {len(separator), len(open_bracket), len(close_bracket)} != {1}:
+        raise ValueError("The separator and the brackets must be 1 character exactly.")
+    title = f"print_{t.name}" if title is None else title
+    limits: Any = {"threshold": summarise_threshold or t.nelms, "edgeitems": edge_items}
+
+    def show(x: np.ndarray) -> str:
+        text = np.array2string(x, max_line_width or None, digits, separator=separator, **limits)
+        return text.translate(str.maketrans("[]", open_bracket + close_bracket))
+
+    backward = f"{title}_gradient" if print_gradient else None
+    return emit("print", t, title=title if print_self else None, show=show, backward=backward)

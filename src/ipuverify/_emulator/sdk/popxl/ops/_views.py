@@ -157,6 +157,9 @@ def gather(
     return emit("gather", t, indices, axis=checked_axis(axis, t.rank), zero_outside=zero_OOR)
 
 
+tied_gather = gather  # they differ only in layout
+
+
 def dynamic_slice(
     t: Tensor, index: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool
 ) -> Tensor:

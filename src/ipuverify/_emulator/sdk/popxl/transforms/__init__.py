@@ -1,5 +1,5 @@
 """Graph transforms."""
 
+# ruff: noqa: F401
+from ._hints import decompose_sum, io_tile_exchange, merge_exchange
 from .autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
-
-__all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]

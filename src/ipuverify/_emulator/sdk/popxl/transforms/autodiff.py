@@ -123,15 +123,20 @@ class _Backward:
     def through_call(self, node: Node) -> Iterable[tuple[Tensor, Tensor | None]]:
         called, site = node.graphs[0], CallSiteInfo(node)
         if called not in self.known:
+            if called._gradient_by_hand:
+                raise SdkError(
+                    f"{called} has been marked as unsafe to autodiff: give its gradient graph in "
+                    "`called_graphs_grad_info`"
+                )
             provided, required = (
                 filter(_differentiable, ts) for ts in (called.outputs, called.inputs)
             )
-            _differentiate(called, list(provided), list(required), self.known, strict=False)
+            _differentiate(called, list(provided), list(required), self.known)
         info = self.known[called]
         _add_missing_outputs(node, self.forward)
         arguments = [
-            (self.value if kind is _VALUE else self.gradient)(site.graph_to_parent(t))
-            if kind is _VALUE or t not in called.inputs
+            self.value(site.graph_to_parent(t))
+            if kind is _VALUE
             else self.gradient(node.outputs[called.outputs.index(t)])
             for kind, t in info.expected_inputs
         ]
@@ -141,10 +146,9 @@ class _Backward:
         """Each input of the node, with what the node adds to its gradient."""
         if node.op == "call":
             return self.through_call(node)
-        rule = OPS[node.op].gradient if node.op in OPS and not node.modifies else None
+        rule = OPS[node.op].gradient if node.op in OPS else None
         if rule is None:
-            name = f"{node.op}_" if node.modifies else node.op
-            raise SdkError(f"The op {name}, which makes {node.outputs[0]}, has no gradient")
+            raise SdkError(f"The op {node.op}, which makes {node.outputs[0]}, has no gradient")
         inputs, outputs = ([self.value(t) for t in ts] for ts in (node.inputs, node.outputs))
         view = _Forward(inputs, outputs, [t._spec for t in node.inputs])
         incoming = [self.gradients.get(t) for t in node.outputs]
@@ -169,13 +173,14 @@ def _differentiate(
     provided: Sequence[Tensor],
     required: Sequence[Tensor],
     known: dict[Graph, GradGraphInfo],
-    strict: bool = True,
 ) -> None:
     for t in (*provided, *required):
         if t not in forward:
             raise SdkError(f"[Autodiff] {t} is not a tensor of {forward}")
     affected = set(required)
     for node in forward._nodes:
+        if node.modifies:
+            raise SdkError(f"The graph {forward.id} contains a modifying op, {node.op} in place")
         if node.op != "detach" and affected.intersection(node.inputs):
             affected.update(filter(_differentiable, node.outputs))
     backward = _Backward(forward, known)

@@ -1,3 +1,5 @@
-from ._layers import GroupNorm, LayerNorm, Linear
-
-__all__ = ["GroupNorm", "LayerNorm", "Linear"]
+# ruff: noqa: F401
+from .embedding import Embedding
+from .group_norm import GroupNorm
+from .layer_norm import LayerNorm
+from .linear import Linear

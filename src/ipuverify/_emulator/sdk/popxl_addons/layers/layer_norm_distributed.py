@@ -6,7 +6,7 @@ from popxl import Tensor
 
 from ..module import Module
 from ..ops.layer_norm_distributed import layer_norm_distributed
-from ._layers import _gain_and_bias
+from .layer_norm import _gain_and_bias
 
 
 class LayerNormDistributed(Module):

@@ -6,7 +6,7 @@ from typing import Callable
 
 from popxl import ReplicaGrouping, Tensor
 from popxl._recording import emit
-from popxl.ops.collectives import _group, _operator
+from popxl.ops._collectives import _group, _operator
 
 from ipuverify._emulator import SdkError
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from popxl import ReplicaGrouping, Tensor
 from popxl._recording import emit as _emit
-from popxl.ops.collectives import _group
+from popxl.ops._collectives import _group
 
 
 def layer_norm_distributed(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from popxl import ReplicaGrouping, Tensor
 from popxl._recording import emit as _emit
-from popxl.ops.collectives import _group
+from popxl.ops._collectives import _group
 
 from . import _all_reduce
 

@@ -1,3 +1,8 @@
+# ruff: noqa: F401
 from .autodiff import autodiff, autodiff_with_accumulation
-
-__all__ = ["autodiff", "autodiff_with_accumulation"]
+from .available_memory_proportion import (
+    set_available_memory_proportion_by_ipu,
+    set_graph_available_memory_proportion_by_ipu,
+)
+from .recomputation import recompute_graph
+from .use_fc_pass import disable_fc_pass, enable_fc_pass

@@ -12,6 +12,7 @@ from popxl._schedule import apply_identity_patterns
 
 from ..dot_tree import sanitise
 from ..graph import GraphWithNamedArgs
+from ..graph_common import _gradient_infos
 from ..named_replica_grouping import NamedReplicaGrouping
 from ..named_tensors import NamedTensors
 from ..variable_factory import NamedVariableFactories, VariableFactory
@@ -25,11 +26,7 @@ def autodiff(
 ) -> GraphWithNamedArgs:
     """The default patterns are applied to the gradient graphs, but not to the forward ones."""
     named = graph if isinstance(graph, GraphWithNamedArgs) else GraphWithNamedArgs(graph)
-    known = {
-        getattr(forward, "graph", forward): getattr(gradient, "grad_graph_info", gradient)
-        for source in (named.called_graphs_grad_info, called_graphs_grad_info or {})
-        for forward, gradient in source.items()
-    }
+    known = _gradient_infos(named.called_graphs_grad_info, called_graphs_grad_info)
     infos = popxl.transforms.autodiff(named.graph, grads_provided, grads_required, known, True)
     for info in infos.values():
         apply_identity_patterns(info.graph)

@@ -1,5 +1,3 @@
-"""The linear and normalisation layers."""
-
 from __future__ import annotations
 
 from functools import partial
@@ -7,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import popxl
-from popxl import ReplicaGrouping, Tensor, ops
+from popxl import ReplicaGrouping, Tensor
 from popxl.utils import to_numpy
 
 from ..module import Module
@@ -49,45 +47,3 @@ class Linear(Module):
         if "bias" in variables:
             weights[variables.bias] = to_numpy(nn_layer.bias, dtype)
         return weights
-
-
-def _gain_and_bias(
-    layer: Module, x: Tensor, grouping: ReplicaGrouping | None
-) -> tuple[Tensor, Tensor]:
-    declare = partial(layer.add_variable_input, dtype=x.dtype, replica_grouping=grouping)
-    channels = x.shape[1]
-    return declare("weight", partial(np.ones, channels)), declare(
-        "bias", partial(np.zeros, channels)
-    )
-
-
-class _Norm(Module):
-    @staticmethod
-    def torch_mapping(
-        variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
-    ) -> WeightsDict:
-        pairs = (variables.weight, nn_layer.weight), (variables.bias, nn_layer.bias)
-        return WeightsDict({t: to_numpy(data, dtype).reshape(t.shape) for t, data in pairs})
-
-
-class LayerNorm(_Norm):
-    def build(self, x: Tensor, eps: float = 1e-5) -> Tensor:
-        if x.rank != 2:
-            raise ValueError(f"The input tensor must be of shape N x C, not {x.shape}.")
-        return ops.layer_norm(x, *_gain_and_bias(self, x, None), eps)
-
-
-class GroupNorm(_Norm):
-    def __init__(
-        self,
-        num_groups: int,
-        replica_grouping: ReplicaGrouping | None = None,
-        eps: float = 1e-5,
-        cache: bool = False,
-    ) -> None:
-        super().__init__(cache)
-        self.num_groups, self.replica_grouping, self.eps = num_groups, replica_grouping, eps
-
-    def build(self, x: Tensor) -> Tensor:
-        self.weight, self.bias = _gain_and_bias(self, x, self.replica_grouping)
-        return ops.group_norm(x, self.weight, self.bias, self.num_groups, self.eps)

@@ -1,0 +1,1 @@
+"""PopART's C++ IR, which the emulator does not have."""
