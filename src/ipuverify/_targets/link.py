@@ -28,7 +28,7 @@ class Link:
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         spec = _spec(settings)
         place = read_sources if settings.sdk_host else str
-        setup = {
+        setup: dict[str, Any] = {
             "python": settings.sdk_python or spec.python or "python3",
             "enable": settings.sdk_enable,
             "environment": dict(environment),

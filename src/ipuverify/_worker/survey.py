@@ -55,7 +55,7 @@ def survey(device: str) -> dict[str, Any]:
         "numpy": np.__version__,
     }
     if not emulated:
-        _use_cache(f"{versions['sdk']}-{versions['addons']}")
+        use_cache(f"{versions['sdk']}-{versions['addons']}")
     manager = popart.DeviceManager()
     if device == "ipu_model":
         ipus, found = None, [manager.createIpuModelDevice({"numIPUs": 1})]
@@ -114,7 +114,7 @@ def _poprt_version() -> str:
     return str(getattr(sys.modules["poprt"], "__version__", "unknown"))
 
 
-def _use_cache(key: str) -> None:
+def use_cache(key: str) -> None:
     """A folder for each SDK and addons version. The SDK never evicts, so ours is trimmed here."""
     ours = _cache_home() / "executables"
     theirs = os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR")

@@ -1,0 +1,111 @@
+"""Settings, sources, waiting and the cache."""
+
+import argparse
+import os
+import time
+
+import pytest
+
+from ipuverify._errors import DeviceError, UsageError
+from ipuverify._options import SDK_OPTIONS, add_sdk_options, as_arguments
+from ipuverify._targets import sources
+from ipuverify._targets.settings import Settings
+from ipuverify._worker import devices, survey
+
+
+def parsed(*words):
+    parser = argparse.ArgumentParser()
+    add_sdk_options(parser)
+    return parser.parse_args(words)
+
+
+def test_the_command_line_beats_the_environment_which_beats_the_file(host, monkeypatch):
+    (host.project / "pytest.ini").write_bytes(
+        b"[pytest]\r\nipuverify_sdk_python = env/bin/python\r\nipuverify_max_ipus = 4\r\n"
+        b"ipuverify_sdk_wait = 5\r\nipuverify_sdk_enable =\r\n  a b.sh\r\n\r\n  ~/c.sh\r\n"
+    )
+    (host.project / "below").mkdir()
+    monkeypatch.chdir(host.project / "below")
+    monkeypatch.setenv("IPUVERIFY_MAX_IPUS", " 8 ")
+    monkeypatch.setenv("IPUVERIFY_SDK_WAIT", "6")
+    monkeypatch.setenv("IPUVERIFY_SDK_PYTHON", "")
+    assert Settings.of(parsed("--sdk-wait=7")) == Settings(
+        sdk_python=str(host.project / "env/bin/python"),
+        sdk_enable=(str(host.project / "a b.sh"), os.path.expanduser("~/c.sh")),
+        max_ipus=8,
+        sdk_wait=7,
+    )
+
+
+def test_paths_on_another_host_are_left_as_they_are(host, monkeypatch):
+    monkeypatch.setenv("IPUVERIFY_SDK_HOST", "ipu-host")
+    monkeypatch.setenv("IPUVERIFY_SDK_ENABLE", "~/a.sh:sdk/b.sh:")
+    assert Settings.of(None).sdk_enable == ("~/a.sh", "sdk/b.sh")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("MAX_IPUS", "0"), ("MAX_MINUTES", "nan"), ("SDK_TIMEOUT", "1h"), ("SDK_SOURCE", "/absent")],
+)
+def test_a_bad_setting_is_named_with_its_value(host, monkeypatch, name, value):
+    monkeypatch.setenv(f"IPUVERIFY_{name}", value)
+    with pytest.raises(UsageError, match=f"IPUVERIFY_{name}: .*{value}"):
+        Settings.of(None)
+
+
+def test_options_survive_being_written_out():
+    options = parsed("--sdk-enable", "a b", "--sdk-enable=c", "--max-minutes=1.5", "--max-ipus=2")
+    assert parsed(*as_arguments(options, SDK_OPTIONS)) == options
+
+
+def test_only_sources_are_sent(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "LARGEST_FILE", 10)
+    kept = ["config/tiny.yml", "layer.py"]
+    for name in [*kept, ".git/HEAD", ".env", "env/pyvenv.cfg", "env/x.py", "__pycache__/a.pyc"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    (tmp_path / "weights.bin").write_bytes(bytes(11))
+    (tmp_path / "config/loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to("absent")
+    assert sources.read_sources(str(tmp_path)) == dict.fromkeys(kept, b"text")
+    monkeypatch.setattr(sources, "LARGEST_FOLDER", 5000)
+    with pytest.raises(UsageError, match="name its source folders"):
+        sources.read_sources(str(tmp_path))
+
+
+def test_the_wait_for_a_device_is_bounded(monkeypatch):
+    monkeypatch.setattr(devices, "patience", 0.01)
+    with pytest.raises(DeviceError, match="busy"), devices.bounded_wait(lambda: False):
+        time.sleep(10_000)
+    with pytest.raises(DeviceError, match="busy"):
+        devices.patiently(lambda: None)
+
+
+def test_a_device_that_came_free_is_not_given_up(monkeypatch):
+    monkeypatch.setattr(devices, "patience", 0.01)
+    asked = []
+    with devices.bounded_wait(lambda: asked.append(None) or True):
+        while not asked:
+            time.sleep(0.01)
+    monkeypatch.setattr(devices, "patience", 600)
+    assert devices.patiently(iter([None, "device"]).__next__) == "device"
+
+
+def test_each_sdk_has_its_own_cache(host, monkeypatch):
+    folders = set()
+    for version in ("3.3.0 (a/b)", "3.4.0 (a/b)"):
+        monkeypatch.setenv("POPXL_CACHE_DIR", "")
+        monkeypatch.setenv("POPART_CACHE_DIR", "")
+        survey.use_cache(version)
+        folders.add(os.environ["POPXL_CACHE_DIR"])
+    assert folders == set(map(str, (host.folder / "cache/ipuverify/executables").iterdir()))
+    assert len(folders) == 2
+
+
+def test_the_cache_drops_its_oldest_executables(tmp_path):
+    (tmp_path / "3.4").mkdir()
+    for age, name in enumerate(["new.popef", "old.popef", "notes.txt"]):
+        (tmp_path / "3.4" / name).write_bytes(bytes(10))
+        os.utime(tmp_path / "3.4" / name, (100 - age, 100 - age))
+    survey.trim(tmp_path, 15)
+    assert {path.name for path in (tmp_path / "3.4").iterdir()} == {"new.popef", "notes.txt"}
