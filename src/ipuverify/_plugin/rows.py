@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from ipuverify._case import Row, rows_of
-from ipuverify._errors import Mismatch, UsageError, require_choice
+from ipuverify._errors import UsageError, require_choice
 from ipuverify._layer import Layer, find_layer
 from ipuverify._targets import SDK_TARGETS
 
@@ -38,7 +38,7 @@ def rows_for(test: pytest.Item) -> list[Any]:
             rows = [row for row in rows if getattr(row, name) in kept]
     if not rows:
         return [pytest.param(None, id="no-row")]
-    return [pytest.param(row, id=row.id, marks=list(_marks(row, test))) for row in rows]
+    return [pytest.param(row, id=row.id, marks=list(_marks(row))) for row in rows]
 
 
 def _layer(given: object) -> Layer:
@@ -49,12 +49,8 @@ def _layer(given: object) -> Layer:
     return given
 
 
-def _marks(row: Row, test: pytest.Item) -> Iterator[pytest.MarkDecorator]:
+def _marks(row: Row) -> Iterator[pytest.MarkDecorator]:
     if row.target in SDK_TARGETS:
         yield getattr(pytest.mark, row.target)
     if row.frontend == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
         yield pytest.mark.skip("needs the deepspeed extra")
-    if finding := test.get_closest_marker("finding"):
-        # A real SDK may have mended the defect.
-        strict = row.target not in SDK_TARGETS
-        yield pytest.mark.xfail(reason=finding.args[0], raises=Mismatch, strict=strict)

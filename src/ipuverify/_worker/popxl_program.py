@@ -21,8 +21,9 @@ from ipuverify._worker.program import Arrays, Compiled, Program, same_bits
 class PopxlProgram(Compiled):
     """Calls the builder in the main graph, with the inputs and parameters that it names.
 
-    The builder returns its output, or a dict of named outputs and stages. If it has variables it
-    returns a pair, whose second item maps a dict of whole weights to `{variable: array}`.
+    The builder returns its output, its outputs in order, or a dict of named outputs and stages.
+    If it has variables it returns a pair, whose second item maps a dict of whole weights to
+    `{variable: array}`.
     """
 
     def __init__(self, program: Program, device: Any = "ipu_hw") -> None:
@@ -47,11 +48,13 @@ class PopxlProgram(Compiled):
         inputs = {name: ops.host_load(stream, name) for name, stream in self._feeds.items()}
         values = {"dtype": getattr(popxl, program.dtype), **program.params, **inputs}
         built = call_with(load_builder(program.builder), values)
-        tensors, self._loader = built if isinstance(built, tuple) else (built, lambda weights: {})
-        if not callable(self._loader):
-            raise UsageError(f"{program.builder} must return `outputs` or `outputs, loader`")
+        paired = isinstance(built, tuple) and len(built) == 2 and callable(built[1])
+        tensors, self._loader = built if paired else (built, lambda weights: {})
         if not isinstance(tensors, dict):
-            tensors = {program.outputs[0]: tensors}
+            several = isinstance(tensors, (tuple, list))
+            tensors = dict(zip(program.outputs, tensors if several else [tensors]))
+        if not all(isinstance(tensor, popxl.Tensor) for tensor in tensors.values()):
+            raise UsageError(f"{program.builder} must return `outputs` or `outputs, loader`")
         wanted = {name: tensors[name] for name in program.outputs if name in tensors}
         self._read_back = {name: t for name, t in wanted.items() if isinstance(t, Variable)}
         self._updated = {t for t in tensors.values() if isinstance(t, Variable)}

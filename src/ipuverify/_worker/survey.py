@@ -28,7 +28,7 @@ _IMPORTS = {
         "popxl_addons.ops.replicated_all_reduce_TP",
         "popxl_addons.ops.layer_norm_distributed",
     ),
-    "poprt": ("poprt",),
+    "poprt": ("poprt.compiler", "poprt.runtime", "onnx"),
 }
 
 
