@@ -9,7 +9,7 @@ from ipuverify.strategies import cases, groupings, shapes, sizes
 FLOATS = ["float32", "float16", "bfloat16"]
 EXACT = {"distributions": ["distinct"], "stochastic": False}
 
-# popxl's forms of each operator. The torch target has one form, gloo's.
+# popxl's forms of each operator. The other front ends have one form, and ignore it.
 CORE = ["core", "in_place", "scatter_gather"]
 STRIDED = ["strided", "strided_identical_grad_inputs", "strided_scatter_gather"]
 ALL_REDUCES = {
@@ -20,11 +20,16 @@ REDUCE_SCATTERS = {"add": ["core", "strided"], "mean": ["core", "strided"]}
 
 
 def reductions(operators, forms, default, **options):
+    def shape(drawn):
+        """addons' gather cannot drop padding."""
+        even = drawn["form"] == "strided_scatter_gather"
+        return shapes(rank=2).map(lambda rest: [drawn["group_size"], *rest]) if even else shapes()
+
     return cases(
         groupings(),
-        shape=shapes(),
         operator=st.sampled_from(operators),
         form=lambda drawn: st.sampled_from(forms.get(drawn["operator"], default)),
+        shape=shape,
         **options,
     )
 
@@ -44,7 +49,7 @@ def test_integers_are_reduced_exactly(verify, case):
 
 
 @pytest.mark.layer("all_reduce")
-@pytest.mark.rows(dtype="bool")
+@pytest.mark.rows(frontend=["popxl", "torch"], dtype="bool")
 @given(case=reductions(["and", "or"], {}, ["core", "in_place"], **EXACT))
 def test_truth_values_are_reduced_exactly(verify, case):
     verify(case)

@@ -67,7 +67,8 @@ class Check:
 
     def call(self, function: Callable[..., Any], tensors: Tensors) -> Any:
         """Calls one of the layer's functions with what it names."""
-        weights = {name: tensor for name, tensor in tensors.items() if not self._streamed(name)}
+        stages = {stage.name for stage in self.row.layer.stages}
+        weights = {n: t for n, t in tensors.items() if not self._streamed(n) and n not in stages}
         return call_with(function, {**self.row.values(self.case), "weights": weights, **tensors})
 
     def run(self) -> Outcome:

@@ -34,28 +34,37 @@ class Split:
 
 def pieces(split: Split, mesh: Mesh) -> list[int]:
     """Into how many pieces each leading dimension is cut."""
-    for name in (name for names in split.axes for name in names if name not in mesh):
-        raise UsageError(f"a Split names {name!r}, but the mesh has only {', '.join(mesh)}")
+    named = [name for names in split.axes for name in names]
+    for name in named:
+        if name not in mesh:
+            raise UsageError(f"a Split names {name!r}, but the mesh has only {', '.join(mesh)}")
+        if named.count(name) > 1:
+            raise UsageError(f"a Split names {name!r} twice")
     return [math.prod(mesh[name] for name in names) for names in split.axes]
 
 
 def _factors(split: Split, rank: int) -> list[str | int]:
     """A tensor's dimensions once each is factored into its mesh axes and its local part."""
+    if len(split.axes) > rank:
+        raise UsageError(f"a Split cuts {len(split.axes)} dimensions, but the tensor has {rank}")
     axes = (*split.axes, *[()] * rank)[:rank]
     return [factor for dim, names in enumerate(axes) for factor in (*names, dim)]
 
 
 def scatter(whole: torch.Tensor, split: Split, mesh: Mesh) -> torch.Tensor:
     """Returns each replica's piece, stacked along a new first dimension, in new memory."""
-    local = list(whole.shape)
+    local, factors = list(whole.shape), _factors(split, whole.ndim)
     for dim, count in enumerate(pieces(split, mesh)):
         if local[dim] % count:
             raise UsageError(f"{count} replicas do not divide a dimension of {local[dim]}")
         local[dim] //= count
-    factors = _factors(split, whole.ndim)
+        if dim < split.stacked and local[dim] > 1:
+            raise UsageError(
+                f"a stacked dimension must have one entry for each of its {count} pieces"
+            )
+    cut = len(factors)
     factors += [name for name in mesh if name not in factors]
     sizes = [mesh[f] if isinstance(f, str) else local[f] for f in factors]
-    cut = len(_factors(split, whole.ndim))
     spread = whole.reshape(sizes[:cut] + [1] * (len(sizes) - cut)).expand(sizes)
     ordered = spread.permute([factors.index(f) for f in (*mesh, *range(whole.ndim))])
     fresh = ordered.clone(memory_format=torch.contiguous_format)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ipuverify._attempt import Entry, attempt, context, describe
 from ipuverify._budget import Limits
@@ -54,6 +55,10 @@ class Verifier:
 
     def __repr__(self) -> str:
         return f"verify[{self.row.id}]"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis would otherwise print every field."""
+        printer.text(repr(self))
 
     def __call__(self, case: Case, *, fixed: bool = False) -> None:
         """A `fixed` case is run as it stands, whatever the run's seed and target."""

@@ -8,7 +8,8 @@ from typing import Any
 from hypothesis import strategies as st
 
 from ipuverify._case import Case
-from ipuverify._data import USUAL_DISTRIBUTIONS
+from ipuverify._data import DISTRIBUTIONS, USUAL_DISTRIBUTIONS
+from ipuverify._errors import UsageError, require_choice
 from ipuverify._targets import fits_running_target
 from ipuverify.references import groupings as definitions
 
@@ -40,6 +41,10 @@ def cases(
         params: for each parameter a value, a strategy, or a function that is given the
             parameters drawn so far and returns a strategy, as `multiples` does.
     """
+    if isinstance(distributions, str) or not distributions:
+        raise UsageError(f"distributions must be a list of names, not {distributions!r}")
+    for name in distributions:
+        require_choice("a distribution", name, DISTRIBUTIONS)
     data = st.sampled_from(distributions)
     roundings = st.sampled_from(["nearest"] * 3 + ["stochastic"] * stochastic)
 
@@ -58,6 +63,7 @@ def cases(
 
 def sizes(largest: int) -> st.SearchStrategy[int]:
     """1 to `largest`, evenly."""
+    _require_size(largest)
     # Hypothesis mixes constants from whichever modules are loaded into ranges that pass 100,
     # which would make a seed mean different cases in different runs.
     if largest < 100:
@@ -78,7 +84,7 @@ def multiples(*names: str, of: st.SearchStrategy[int] | None = None) -> Any:
     source = widths() if of is None else of
 
     def strategy(drawn: Mapping[str, Any]) -> st.SearchStrategy[int]:
-        step = math.prod(drawn[name] for name in names)
+        step = math.prod(_earlier(drawn, name) for name in names)
         return source.map(lambda width: -(-width // step) * step)
 
     return strategy
@@ -86,12 +92,24 @@ def multiples(*names: str, of: st.SearchStrategy[int] | None = None) -> Any:
 
 def divisors(name: str) -> Any:
     """For `cases`: a divisor of the named parameter, such as a sharding factor of a group size."""
-    return lambda drawn: st.sampled_from(definitions.divisors(drawn[name]))
+    return lambda drawn: st.sampled_from(definitions.divisors(_earlier(drawn, name)))
 
 
 def shapes(rank: int = 3, length: int = 7) -> st.SearchStrategy[list[int]]:
     """Up to `rank` dimensions of up to `length`, so that few group sizes divide them."""
     return sizes(rank).flatmap(lambda n: st.lists(sizes(length), min_size=n, max_size=n))
+
+
+def _require_size(size: int) -> int:
+    if not isinstance(size, int) or size < 1:
+        raise UsageError(f"a size must be a whole number from 1 up, not {size!r}")
+    return size
+
+
+def _earlier(drawn: Mapping[str, Any], name: str) -> int:
+    if name not in drawn:
+        raise UsageError(f"{name!r} must be drawn before the parameter that depends on it")
+    return drawn[name]
 
 
 def _runnable(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[dict[str, int]]:
@@ -109,7 +127,7 @@ def _runnable(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[di
 def meshes(**largest: int) -> st.SearchStrategy[dict[str, int]]:
     """A size for each mesh axis. By default, `data_parallel` 1 to 4 by `shards` 1 to 16."""
     largest = largest or {"data_parallel": 4, "shards": 16}
-    grid = itertools.product(*(range(1, size + 1) for size in largest.values()))
+    grid = itertools.product(*(range(1, _require_size(size) + 1) for size in largest.values()))
     return _runnable([(math.prod(axes), dict(zip(largest, axes, strict=True))) for axes in grid])
 
 

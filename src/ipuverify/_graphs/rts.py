@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import popxl
@@ -17,8 +18,10 @@ def shard_group(holders: popxl.ReplicaGrouping, shard_over: int) -> popxl.Replic
 
 
 def gather(shard: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
-    # The core gather is promised only for groups that are contiguous or span every replica.
-    if group.stride > 1:
+    # The core gather is promised only for groups that are contiguous or span every replica, but
+    # it is the only one that drops padding.
+    padded = math.prod(shard.meta_shape) % group.group_size
+    if group.stride > 1 and not padded:
         return replicated_all_gather_strided(shard, group)
     return ops.collectives.replicated_all_gather(shard, group=group)
 

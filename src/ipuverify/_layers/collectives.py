@@ -40,9 +40,18 @@ def _collective(name: str, result: Split, dtypes: Any = DTYPES, **graphs: str) -
 
 
 ALL_REDUCE = _collective(
-    "all_reduce", PER_GROUP, (*DTYPES, "bool"), torch="ipuverify._eager.gloo:all_reduce"
+    "all_reduce",
+    PER_GROUP,
+    (*DTYPES, "bool"),
+    poprt="ipuverify._graphs.poprt.ops:all_reduce",
+    torch="ipuverify._eager.gloo:all_reduce",
 )
-ALL_GATHER = _collective("all_gather", PER_GROUP, torch="ipuverify._eager.gloo:all_gather")
+ALL_GATHER = _collective(
+    "all_gather",
+    PER_GROUP,
+    poprt="ipuverify._graphs.poprt.ops:all_gather",
+    torch="ipuverify._eager.gloo:all_gather",
+)
 REDUCE_SCATTER = _collective(
     "reduce_scatter", PER_MEMBER, torch="ipuverify._eager.gloo:reduce_scatter"
 )

@@ -49,6 +49,7 @@ GATED_MLP = Layer(
     operands=mlp_operands,
     graphs={
         "popxl": "ipuverify._graphs.mlp:gated_mlp",
+        "poprt": "ipuverify._graphs.poprt.layers:gated_mlp",
         "torch": "ipuverify._eager.layers:gated_mlp",
     },
     partials=("float32", "float16"),

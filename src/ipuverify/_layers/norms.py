@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ipuverify._layer import Layer, Operand, Stage, token_rows
 from ipuverify._placement import Split
+from ipuverify.references import poprt
 from ipuverify.references.norms import layer_norm, rms_norm
 
 
@@ -14,7 +15,14 @@ def rms_operands(tokens: int, hidden: int, data_parallel: int = 1) -> dict[str, 
     return {"x": token_rows(tokens, hidden, data_parallel), "gain": Operand((hidden,), "gain")}
 
 
-def _normed(x: Tensor, mean_square: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, gain: Tensor, eps: float, frontend: str) -> Tensor:
+    """PopRT models round in other places than Llama does, and so have their own reference."""
+    return (poprt.rms_norm if frontend == "poprt" else rms_norm)(x, gain, eps)
+
+
+def _normed(x: Tensor, mean_square: Tensor, eps: float, frontend: str) -> Tensor:
+    if frontend == "poprt":
+        return poprt.rms_normed(x, mean_square, eps)
     return (x.float() * torch.rsqrt(mean_square + eps)).to(x.dtype)
 
 
@@ -26,10 +34,11 @@ RMS_STAGES = (
 
 RMS_NORM = Layer(
     "rms_norm",
-    reference=rms_norm,
+    reference=_rms_norm,
     operands=rms_operands,
     graphs={
         "popxl": "ipuverify._graphs.norms:rms_norm",
+        "poprt": "ipuverify._graphs.poprt.layers:rms_norm",
         "torch": "ipuverify._eager.layers:rms_norm",
     },
     lowering=lambda: {"shards": 1},
