@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipuverify import Case
-from ipuverify.strategies import cases, epsilons, meshes, sizes, widths
+from ipuverify.strategies import cases, epsilons, groupings, meshes, shapes, sizes, widths
 
 REPLICAS = meshes(data_parallel=2)
 NORM_WIDTHS = widths(32, long=256).map(lambda quarter: 4 * quarter)
@@ -83,4 +83,22 @@ def test_zeros_pad_an_mlp_that_the_shards_do_not_divide(verify):
     verify.each(
         Case({"shards": shards, "tokens": 3, "hidden": 24, "intermediate": intermediate})
         for shards, intermediate in [(2, 33), (4, 3), (4, 70), (8, 50)]
+    )
+
+
+@pytest.mark.layer("all_reduce")
+@pytest.mark.rows(frontend="poprt", dtype=["float32", "int32"])
+@given(case=cases(groupings(), shape=shapes(), operator="mul", distributions=["normal"]))
+def test_an_onnx_all_reduce_multiplies(verify, case):
+    verify(case)
+
+
+@pytest.mark.layer("all_gather")
+@pytest.mark.rows(frontend="poprt", dtype="float16")
+def test_a_flat_gather_can_be_rearranged_along_any_axis(verify):
+    gather = {"replicas": 8, "stride": 2, "group_size": 4, "shape": [2, 3]}
+    verify.each(
+        Case(gather | {"mode": mode, "axis": axis}, "distinct")
+        for mode in ("concat", "new_axis")
+        for axis in (-1, 1)
     )

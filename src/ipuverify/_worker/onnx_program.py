@@ -51,7 +51,7 @@ class OnnxProgram(Compiled):
             raise Unsupported(f"ONNX graphs need PopRT in the SDK's Python: {error}") from None
         self._build(program)
         op_types = {node.op_type for node in self.graph.nodes}
-        if "FP8MatMulWithoutShapeInfer" in op_types and device == "ipu_hw" and not _emulated():
+        if "FP8MatMulWithoutShapeInfer" in op_types and device == "ipu_hw":
             _require_fp8()
         plain = program.replicas == 1 and program.rounding == "nearest"
         fits_poprt = plain and device == "ipu_hw" and not op_types & _COLLECTIVES
@@ -196,7 +196,7 @@ def _acquire(ipus: int) -> Any:
 
 
 def _emulated() -> bool:
-    """The emulator has every custom op built in, on any chip."""
+    """The emulator has every custom op built in."""
     return getattr(importlib.import_module("popart"), "_EMULATED", False)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from .. import SdkError, get_seed, replicas
@@ -83,7 +83,8 @@ class Model:
         """Inputs and outputs have a leading replica axis."""
         seed, settings = get_seed(), self.settings
         noise = np.random.default_rng((seed or 0) % 2**64) if settings.stochastic else None
-        fpu = Fpu(seed=seed, noise=noise, hardware=settings.hardware, trap=settings.trap)
+        # PopTransformer's fp8 ops do not check the range of a scale.
+        fpu = Fpu(seed, noise, hardware=settings.hardware, trap=settings.trap, check_scales=False)
         values = {**self._resident, **{name: replicas.from_host(x) for name, x in inputs.items()}}
         for step in self._steps:
             with _naming(step.node):

@@ -19,12 +19,16 @@ from ..ops import OPS, Call, Op, Spec
 from ..ops.table import same
 from .settings import Settings
 
-_EXACT = frozenset(
-    ["Abs", "And", "ArgMax", "ArgMin", "Ceil", "Clip", "Concat", "Constant", "ConstantOfShape", "Equal", "Expand", "Flatten", "Floor", "Gather", "Greater", "Identity", "Less", "Max", "Min", "Neg", "Not", "Or", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Shape", "Sign", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"]
-)
-_ROUNDED = frozenset(
-    ["Add", "Cast", "Cos", "Div", "Erf", "Exp", "Log", "MatMul", "Mul", "Pow", "Reciprocal", "ReduceMean", "ReduceSum", "ReduceSumSquare", "Sigmoid", "Sin", "Softmax", "Sqrt", "Sub", "Tanh"]
-)
+_EXACT_NAMES = """
+    Abs And ArgMax ArgMin Ceil Clip Concat Constant ConstantOfShape Equal Expand Flatten Floor
+    Gather Greater Identity Less Max Min Neg Not Or Pad ReduceMax ReduceMin Relu Reshape Shape Sign
+    Slice Split Squeeze Tile Transpose Unsqueeze Where
+"""
+_ROUNDED_NAMES = """
+    Add Cast Cos Div Erf Exp Log MatMul Mul Pow Reciprocal ReduceMean ReduceSum ReduceSumSquare
+    Sigmoid Sin Softmax Sqrt Sub Tanh
+"""
+_EXACT, _ROUNDED = frozenset(_EXACT_NAMES.split()), frozenset(_ROUNDED_NAMES.split())
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class DeviceManager:
         devices = popart.DeviceManager().enumerateDevices()
         if not devices:
             raise SdkError("there is no IPU")
-        return devices[0].version
+        return devices[0].ipuVersion
 
 
 class RuntimeConfig:
