@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--python",
         metavar="PATH",
-        help="the application's own interpreter: Python 3.8 or later with numpy (default: this one)",
+        help="the application's own Python, 3.8 or later with numpy (default: this one)",
     )
     parser.add_argument(
         "--seed",

@@ -35,6 +35,11 @@ def warn_of_defect(message: str) -> None:
     warnings.warn(f"SDK 3.4 defect, reproduced: {message}", KnownDefectWarning, stacklevel=level)
 
 
+def provide_submodules(module: str, *names: str) -> None:
+    """Let `module` stand for the files into which the SDK splits it."""
+    sys.modules.update((f"{module}.{name}", sys.modules[module]) for name in names)
+
+
 def whole_number_setting(variable: str) -> int | None:
     """The environment variable's value, or None if it is unset or blank."""
     text = os.environ.get(variable, "").strip()

@@ -95,7 +95,7 @@ def _apply_collective(op: Any, call: Call, values: Sequence[Value], attributes: 
     ]
 
 
-def apply(name: str, call: Call, values: Sequence[Value], count: int, **attributes: Any) -> Any:
+def apply(name: str, call: Call, values: Sequence[Value], count: int, /, **attributes: Any) -> Any:
     """The values that the op `name` gives on `count` replicas, as a list."""
     op = OPS[name]
     if op.kind == "collective":

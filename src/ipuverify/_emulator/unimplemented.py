@@ -33,6 +33,7 @@ NAMES = {
     "popxl_addons.layers.linear_gq": f"LinearGQ {_QUANTISING}",
     "popxl_addons.ops.cross_entropy_sharded_wr_loss": "cross_entropy_sharded_wr_loss",
     "popxl_addons.ops.fp8_mse_scale": "fp8_mse_scale",
+    "popxl_addons.ops.fp8_utils": "float8_143_def float8_152_def",
     "popxl_addons.ops.group_quantize_decompress": _QUANTISING,
     "popxl_addons.ops.linear_layout": "linear_layout",
     "popxl_addons.ops.static_sparse_ops": "dense_const_sparse_matmul random_sparse",

@@ -19,7 +19,6 @@ from .table import (
     aligned,
     broadcast,
     broadcast_shape,
-    common_dtype,
     same,
     unbroadcast,
 )
@@ -41,8 +40,7 @@ def _product_shape(a: Shape, b: Shape) -> Shape:
 def _matmul_shape(a: Spec, b: Spec, partials: np.dtype, dtype: np.dtype | None = None) -> Spec:
     if a.dtype in fp8.FORMATS or b.dtype in fp8.FORMATS:
         raise SdkError("fp8 operands need a log2 scale: use matmul_pow2scaled")
-    operands = common_dtype(a, b)
-    return Spec(_product_shape(a.shape, b.shape), operands if dtype is None else dtype)
+    return Spec(_product_shape(a.shape, b.shape), a.dtype if dtype is None else dtype)
 
 
 def _matrices(c: Call, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:

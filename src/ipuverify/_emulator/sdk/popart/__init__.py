@@ -35,7 +35,7 @@ from ._devices import (
     DeviceType,
     SyncPattern,
 )
-from ._options import CommGroupType, DataType, SessionOptions, VirtualGraphMode
+from ._options import CommGroupType, DataType, SessionOptions, VariableSettings, VirtualGraphMode
 
 
 def getLogger(name: str = "all") -> _logging.Logger:

@@ -6,6 +6,9 @@ import os
 from enum import Enum
 from typing import Any
 
+from ipuverify._emulator.ops.collectives import Group
+from ipuverify._emulator.replicas import members
+
 CommGroupType = Enum("CommGroupType", "All Consecutive Orthogonal Ungrouped")
 VirtualGraphMode = Enum("VirtualGraphMode", "Off Manual Auto ExecutionPhases")
 DataType = Enum(
@@ -33,7 +36,8 @@ _INERT = """
     meanAccumulationAndReplicationReductionStrategy mergeVarUpdate mergeVarUpdateMemThreshold
     optimizerStateTensorLocationSettings opxAliasChecking opxModifyChecking
     outlineSequenceBreakCost outlineThreshold prefetchBufferingDepthMap rearrangeAnchorsOnHost
-    rearrangeStreamsOnHost replicatedCollectivesSettings scheduleNonWeightUpdateGradientConsumersEarly
+    rearrangeStreamsOnHost replicatedCollectivesSettings
+    scheduleNonWeightUpdateGradientConsumersEarly
     separateCallOpPdfs serializedPoprithmsAnnealGraphsDir serializedPoprithmsShiftGraphsDir
     stashAllTensorsInferencePipeline strictOpVersions subgraphCopyingStrategy swapLimitScheduler
     syntheticDataMode tensorLocationSettingsOverride timeLimitScheduler
@@ -102,3 +106,22 @@ class SessionOptions:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the emulator has no value for the session option {name}")
+
+
+class VariableSettings:
+    """A constant grouping, as `ReplicaGrouping._to_variable_settings` gives it."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def isUsingCommGroup(self) -> bool:
+        return False
+
+    def getStride(self) -> int:
+        return self._group.stride
+
+    def getGroupSize(self) -> int:
+        return self._group.size
+
+    def groups(self, replicaCount: int) -> list[list[int]]:
+        return [list(replicas) for replicas in members(self._group, replicaCount)]

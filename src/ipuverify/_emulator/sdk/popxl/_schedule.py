@@ -58,6 +58,8 @@ def apply_identity_patterns(graph: Graph) -> None:
 def check(graph: Graph) -> None:
     """Refuse what the SDK cannot compile."""
     for node in graph._nodes:
+        if node.op == "matmul" and node.inputs[0].dtype != node.inputs[1].dtype:
+            raise SdkError(f"matmul of {node.inputs[0]} and {node.inputs[1]}: incompatible types")
         if node.attributes.get("skip"):
             raise SdkError(
                 f"The all-reduce of identical inputs {node.inputs[0]} should have been replaced by "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping
 
 import popxl
@@ -70,7 +71,7 @@ class Tensor:
     _ipu: int | None = None
     _tile_set: str | None = None
 
-    _pb_tensor = missing("popxl.Tensor._pb_tensor")
+    in_sync_with_ipu = missing("popxl.Tensor.in_sync_with_ipu")
     location_info = missing("popxl.Tensor.location_info")
 
     def __init__(self) -> None:
@@ -85,6 +86,13 @@ class Tensor:
         self._name = graph._new_name(name)
         graph._tensors[self._name] = self
         return self
+
+    @property
+    def _pb_tensor(self) -> Any:
+        info = SimpleNamespace(
+            shape=lambda: list(self.shape), data_type_lcase=lambda: self.dtype.name
+        )
+        return SimpleNamespace(id=self.id, info=info)
 
     @property
     def id(self) -> str:

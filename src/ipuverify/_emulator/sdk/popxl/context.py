@@ -18,7 +18,7 @@ class Context:
     def _reset(self) -> None:
         self._graphs: list[Graph] = []
         self._fragment = "run"  # or "upload" or "download": when weights go to or from the device
-        # For each graph and fragment: the last op recorded in sequence, and the unordered ones since.
+        # By graph and fragment: the last op recorded in sequence, and the unordered ones since.
         self._previous: dict[tuple[Graph, str], tuple[list[Node], list[Node]]] = {}
         self.name_scopes: list[str] = []
         self.ipu_id = 0

@@ -6,10 +6,9 @@ import inspect
 import itertools
 from typing import TYPE_CHECKING, Any, Callable, Iterable, List, Sequence, Tuple
 
-import popart
-
 from ipuverify._emulator.unimplemented import missing
 
+from ._native import NativeIr
 from .graph import Graph
 from .module import Module
 from .replica_grouping import ReplicaGrouping
@@ -21,23 +20,6 @@ if TYPE_CHECKING:
 
 _IDS = itertools.count()
 _BY_REF_SEQUENCES = (List[TensorByRef], Tuple[TensorByRef])
-
-
-class _Native:
-    """What programs reach through `ir._pb_ir`."""
-
-    def __init__(self) -> None:
-        self._options = popart.SessionOptions()
-        self._options.enableInplaceAmbiguityChecking = True
-
-    def getSessionOptions(self) -> Any:
-        return self._options
-
-    def logIr(self) -> None:
-        """The emulator keeps no log."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"the emulator does not implement Ir._pb_ir.{name}")
 
 
 def _traced(parameter: inspect.Parameter, value: Any) -> Any:
@@ -74,9 +56,9 @@ class Ir:
 
     def __init__(self, replication: int | str = 1) -> None:
         self._id = next(_IDS)
-        self._pb_ir = _Native()
-        self._options = self._pb_ir.getSessionOptions()
         self._graphs: list[Graph] = []
+        self._pb_ir = NativeIr(self._graphs)
+        self._options = self._pb_ir.getSessionOptions()
         self._buffers: list[RemoteBuffer] = []
         self._counter = itertools.count()
         self._prepared = False

@@ -6,6 +6,8 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any, Sequence
 
+import popart
+
 from ipuverify._emulator import warn_of_defect
 from ipuverify._emulator.ops.collectives import Group
 
@@ -135,6 +137,11 @@ class ReplicaGrouping:
                 f"group size: {self}"
             )
         return Group(self.stride, self.group_size)
+
+    _pb_replica_grouping = property(_group)
+
+    def _to_variable_settings(self, retrieval_mode: str | None = None) -> popart.VariableSettings:
+        return popart.VariableSettings(self._group())
 
     def transpose(self) -> ReplicaGrouping:
         """The grouping that puts together the replicas with the same position in their groups."""

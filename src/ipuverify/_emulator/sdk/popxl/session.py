@@ -144,6 +144,21 @@ class Session:
             raise SdkError(f"{what} is not C-contiguous")
         return array.reshape(-1)[:needed].reshape(transfers, count, *stream.shape)
 
+    def _validate(self, role: str, given: Any, expected: set[Any]) -> dict[Any, np.ndarray]:
+        if given.keys() != expected:
+            raise ValueError(
+                f"Unexpected/Missing {role}.\n"
+                f"  Unexpected: {sorted(map(str, given.keys() - expected))}\n"
+                f"  Missing: {sorted(map(str, expected - given.keys()))}"
+            )
+        return {stream: self._slots(stream, x, role) for stream, x in given.items()}
+
+    def _validate_run_inputs(self, inputs: Any) -> dict[Any, np.ndarray]:
+        return self._validate("input", inputs, self._inputs)
+
+    def _validate_run_outputs(self, outputs: Any) -> dict[Any, np.ndarray]:
+        return self._validate("output", outputs, self._outputs)
+
     def run_with_outputs(
         self,
         inputs: Mapping[HostToDeviceStream, Any] | None = None,
@@ -152,16 +167,7 @@ class Session:
     ) -> None:
         self._require_device()
         arrays = {s: to_numpy(x, None, downcast_inputs, False) for s, x in (inputs or {}).items()}
-        streams: dict[Any, np.ndarray] = {}
-        sides: Any = ("input", arrays, self._inputs), ("output", outputs or {}, self._outputs)
-        for role, given, expected in sides:
-            if given.keys() != expected:
-                raise ValueError(
-                    f"Unexpected/Missing {role}.\n"
-                    f"  Unexpected: {sorted(map(str, given.keys() - expected))}\n"
-                    f"  Missing: {sorted(map(str, expected - given.keys()))}"
-                )
-            streams.update((s, self._slots(s, x, role)) for s, x in given.items())
+        streams = {**self._validate_run_inputs(arrays), **self._validate_run_outputs(outputs or {})}
         self._in_sync = False
         self._machine.run(streams)
 

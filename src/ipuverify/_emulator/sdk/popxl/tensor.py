@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import TYPE_CHECKING, Any, Iterable, Union
 
 import numpy as np
@@ -60,6 +61,10 @@ class Variable(_Stored):
         return self._replica_grouping
 
     @property
+    def _memmap_arr(self) -> np.ndarray | None:
+        return self._data if isinstance(self._data, np.memmap) else None
+
+    @property
     def retrieval_mode(self) -> str:
         return self._retrieval_mode
 
@@ -92,6 +97,11 @@ def variable(
     grouping = replica_grouping or graph.ir.replica_grouping()
     grouping.const_rg._group()
     mapped = isinstance(data, np.memmap) and grouping.is_const
+    if isinstance(data, np.memmap) and not mapped:
+        print(
+            f"{name}: you have passed np.memmap data and a non-const replica grouping: copying it",
+            file=sys.stderr,
+        )
     array = to_numpy(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
     array = array if mapped else np.asarray(array)
     grouped = grouping.num_groups > 1
@@ -204,7 +214,7 @@ def replica_sharded_variable(
 
 
 def _keep_loaded(buffer: RemoteBuffer, name: str) -> Tensor:
-    """The buffer's first entry, loaded when weights go to the device and stored when they return."""
+    """The buffer's first entry, loaded with the weights and stored when they go to the host."""
     with _CONTEXT._setting("_fragment", "upload"):
         t = popxl.ops.remote_load(buffer, 0, name)
     with _CONTEXT._setting("_fragment", "download"):

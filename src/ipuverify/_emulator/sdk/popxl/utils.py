@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,6 @@ from ipuverify._emulator import SdkError, fp8
 
 from . import dtypes
 from .fp8_utils import host_pow2scale_cast_to_fp8
-
-# Seconds. The SDK waits 10,000, but only this process can be holding an emulated device.
-HW_DEVICE_CONNECTION_TIMEOUT = 20
 
 downcast_np_dtypes = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "iuf"}
 
@@ -27,7 +23,9 @@ def _check_memmap(x: np.memmap, dtype: dtypes.dtype | None) -> None:
     if not (x.flags.c_contiguous and x.flags.aligned):
         raise ValueError(f"{start} it must already be in C-ordered and aligned form.")
     if x.dtype in downcast_np_dtypes:
-        raise ValueError(f"{start} the dtype {x.dtype} is not supported: it requires downcasting")
+        raise ValueError(
+            f"{start} the dtype {dtype} is not supported, as it requires downcasting from {x.dtype}"
+        )
 
 
 def to_numpy(
@@ -89,9 +87,8 @@ def _to_device_info(device_type: str, num_ipus: int = 1) -> popart.DeviceInfo:
 
 
 def _acquire(count: int) -> popart.DeviceInfo:
-    deadline = time.monotonic() + HW_DEVICE_CONNECTION_TIMEOUT
-    while not (free := next((device for device in _hardware(count) if device.attach()), None)):
-        if time.monotonic() > deadline:
-            raise RuntimeError("Reached timeout waiting for an available device.")
-        time.sleep(0.1)
-    return free
+    """The SDK would wait. Only this process holds emulated devices, so none would come free."""
+    for device in _hardware(count):
+        if device.attach():
+            return device
+    raise RuntimeError("Reached timeout waiting for an available device.")

@@ -20,7 +20,7 @@ def _key(x: Any) -> Hashable:
         return id(x.graph), _key(x.args if isinstance(x, BoundGraph) else None)
     if isinstance(x, (tuple, list, dict)):
         return tuple((k, _key(v)) for k, v in (x.items() if isinstance(x, dict) else enumerate(x)))
-    return type(x), hash(x)
+    return x if type(x).__hash__ is object.__hash__ else (type(x), hash(x))
 
 
 class GraphCache:
@@ -31,7 +31,7 @@ class GraphCache:
         context = get_current_context()
         bound = inspect.signature(fn).bind(*args, **kwargs)
         bound.apply_defaults()
-        key = context.ir.id, fn, context.ipu_id, context.io_tile_set, _key(dict(bound.arguments))
+        key = context.ir.id, context.ipu_id, context.io_tile_set, _key([fn, dict(bound.arguments)])
         if key not in self._graphs:
             self._graphs[key] = context.ir.create_graph(fn, *args, **kwargs)
         return self._graphs[key]

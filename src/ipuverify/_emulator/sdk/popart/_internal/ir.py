@@ -1,8 +1,17 @@
-"""Programs may import this for their annotations. Every name in it raises when used."""
+"""Beyond patterns and groupings, every name here can be imported and raises when used."""
 
+import enum as _enum
+import types as _types
 from typing import Any as _Any
 
+from ipuverify._emulator.ops.collectives import Group as _Group
 from ipuverify._emulator.unimplemented import missing as _missing
+
+ReplicaGrouping = _Group
+patterns = _types.SimpleNamespace(
+    Patterns=lambda level: _types.SimpleNamespace(level=level),
+    PatternsLevel=_enum.Enum("PatternsLevel", "NoPatterns Minimal Default All"),
+)
 
 
 def __getattr__(name: str) -> _Any:

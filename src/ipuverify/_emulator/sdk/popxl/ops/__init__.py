@@ -1,7 +1,7 @@
 """popxl's ops. Each checks its arguments and records entries of the emulator's op table."""
 
 # ruff: noqa: F403
-import sys as _sys
+from ipuverify._emulator import provide_submodules as _provide_submodules
 
 from . import collectives as collectives
 from . import utils as utils
@@ -19,4 +19,5 @@ for _name, _value in list(globals().items()):
     if _name[0] != "_" and not _home.startswith((f"{__name__}._", f"{__name__}.{_name}")):
         del globals()[_name]
 
-_sys.modules[f"{__name__}.call"] = _sys.modules[__name__]  # where programs find CallSiteInfo
+
+_provide_submodules(__name__, "call")

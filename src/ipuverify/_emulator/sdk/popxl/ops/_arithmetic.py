@@ -224,7 +224,7 @@ def matmul(
     output_type: dtypes.dtype | None = None,
     partials_type: dtypes.dtype | None = None,
 ) -> Tensor:
-    """Without `partials_type`, the option `partialsTypeMatMuls` is read now, not at compile time."""
+    """Without `partials_type`, `partialsTypeMatMuls` is read now, not at compile time."""
     if partials_type is None:
         option = gir()._options.partialsTypeMatMuls.lower()
         if option not in ("", "float", "half"):

@@ -47,7 +47,7 @@ class GradGraphInfo:
         saved: Iterable[Tensor],
         required: Iterable[Tensor],
     ) -> GradGraphInfo:
-        """`graph` takes the gradients of `provided`, then `saved`, and returns those of `required`."""
+        """`graph` takes gradients of `provided`, then `saved`, and gives those of `required`."""
         self = object.__new__(cls)
         self.forward_graph, self.graph = forward, graph
         self.expected_inputs = (
@@ -64,6 +64,10 @@ class GradGraphInfo:
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(connection.fwd_tensor for connection in self.expected_outputs)
+
+    def __repr__(self) -> str:
+        names = "graph", "expected_inputs", "expected_outputs"
+        return f"GradGraphInfo[{', '.join(f'{name}={getattr(self, name)}' for name in names)}]"
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The forward call's tensors that the gradient graph needs, by its inputs."""
@@ -133,7 +137,6 @@ class _Backward:
             )
             _differentiate(called, list(provided), list(required), self.known)
         info = self.known[called]
-        _add_missing_outputs(node, self.forward)
         arguments = [
             self.value(site.graph_to_parent(t))
             if kind is _VALUE
@@ -202,6 +205,10 @@ def _differentiate(
     saved = backward.prune()
     graph._inputs.extend(backward.saved[t] for t in saved)
     forward._outputs.extend([t for t in saved if t not in (*forward.inputs, *forward.outputs)])
+    for caller in forward.ir._graphs:
+        for node in caller._nodes:
+            if node.op == "call" and node.graphs[0] is forward:
+                _add_missing_outputs(node, caller)
     known[forward] = GradGraphInfo._create(forward, graph, provided, saved, required)
 
 
@@ -212,7 +219,7 @@ def autodiff(
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     return_all_grad_graphs: bool = False,
 ) -> Any:
-    """Differentiate `graph`, which gains outputs for the values that its gradient needs."""
+    """Differentiate `graph`, which, like its calls, gains outputs for the values that its gradient needs."""
     known = dict(called_graphs_grad_info or {})
     provided = list(graph.outputs if grads_provided is None else grads_provided)
     required = list(graph.inputs if grads_required is None else grads_required)

@@ -1,10 +1,13 @@
 """Collectives for any constant grouping. Only the all-reduce has a gradient."""
 
-from __future__ import annotations
+from typing import Any as _Any
+from typing import Optional as _Optional
 
-from popxl import ReplicaGrouping, Tensor
+import popxl as _popxl
 from popxl._recording import emit as _emit
 from popxl.ops._collectives import _group
+
+from ipuverify._emulator import provide_submodules as _provide_submodules
 
 from . import _all_reduce
 
@@ -17,7 +20,15 @@ replicated_all_reduce_strided_identical_grad_inputs = _all_reduce.all_reduce(
 )
 
 
-def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
+def replicated_all_reduce_strided_graph(
+    tensors: _Any, op: str = "add", group: _Any = None, use_io_tiles: bool = False
+) -> _Any:
+    raise TypeError("This function is broken in SDK 3.4: use rts.reduce_replica_sharded_graph")
+
+
+def replicated_all_gather_strided(
+    t: _popxl.Tensor, group: _Optional[_popxl.ReplicaGrouping] = None
+) -> _popxl.Tensor:
     """The result is flat, unless `t` has a meta shape."""
     members = _group(group)
     flat = (members.size * t.nelms,)
@@ -26,11 +37,11 @@ def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = Non
 
 
 def replicated_reduce_scatter_strided(
-    t: Tensor,
+    t: _popxl.Tensor,
     op: str = "add",
-    group: ReplicaGrouping | None = None,
+    group: _Optional[_popxl.ReplicaGrouping] = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
-) -> Tensor:
+) -> _popxl.Tensor:
     return _emit(
         "reduce_scatter_strided",
         t,
@@ -38,3 +49,11 @@ def replicated_reduce_scatter_strided(
         group=_group(group),
         sharded=configure_output_for_replicated_tensor_sharding,
     )
+
+
+_provide_submodules(
+    __name__,
+    "replicated_all_gather_strided",
+    "replicated_all_reduce_strided",
+    "replicated_reduce_scatter_strided",
+)
