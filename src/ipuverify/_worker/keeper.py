@@ -49,7 +49,8 @@ def _command(setup: dict[str, Any], folder: str, pipes: tuple[int, int]) -> list
     path = [os.path.join(folder, "package")]
     for index, source in enumerate(setup["sources"]):
         path.append(_place(source, os.path.join(folder, f"source{index}")))
-    lines = []
+    # The SDK's script does nothing if this says that some SDK is enabled already.
+    lines = ["unset POPLAR_SDK_ENABLED"] if setup["enable"] else []
     for script in (shlex.quote(os.path.expanduser(script)) for script in setup["enable"]):
         lines.append(f"[ -f {script} ] || {{ echo no such script: {script}; exit 127; }}")
         lines.append(f". {script}")
