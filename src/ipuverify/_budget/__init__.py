@@ -1,0 +1,21 @@
+"""Error budgets: how far a correct implementation of a torch function may be from its value."""
+
+from ipuverify._budget.budget import Budget
+from ipuverify._budget.comparing import assert_matches, compare
+from ipuverify._budget.judging import judge
+from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.tolerances import Limits, Tolerances
+from ipuverify._budget.tracing import trace
+from ipuverify._budget.verdict import Verdict
+
+__all__ = [
+    "Budget",
+    "Limits",
+    "Lowering",
+    "Tolerances",
+    "Verdict",
+    "assert_matches",
+    "compare",
+    "judge",
+    "trace",
+]

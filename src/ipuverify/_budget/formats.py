@@ -1,0 +1,74 @@
+"""Floating-point formats, as data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_EXPONENT = np.int64(0x7FF << 52)
+
+
+@dataclass(frozen=True)
+class Format:
+    """`digits` counts the leading bit. `flushes` means that subnormals may become zero."""
+
+    name: str
+    digits: int
+    smallest_normal: float
+    largest: float
+    flushes: bool = False
+
+    @cached_property
+    def unit(self) -> float:
+        """The unit roundoff: the largest relative error of rounding to nearest."""
+        return 2.0**-self.digits
+
+    @cached_property
+    def tiny(self) -> float:
+        """The smallest positive number."""
+        return 2 * self.unit * self.smallest_normal
+
+    @cached_property
+    def unbounded(self) -> "Format":
+        """The same precision, for a step that only some lowerings store in this format."""
+        return replace(self, smallest_normal=2.0**-500, largest=np.inf, flushes=False)
+
+    def ulp(self, x: Array) -> Array:
+        """The distance between neighbours at each float64 value."""
+        binade = (np.asarray(x).view(np.int64) & _EXPONENT).view(np.float64)
+        return np.maximum(binade, self.smallest_normal) * (2 * self.unit)
+
+    def nearest(self, x: Array, to_integer: Any = np.rint) -> Array:
+        """Rounds once, ties to even, as if there were no largest number."""
+        ulp = self.ulp(x)
+        return np.where(np.isfinite(x), to_integer(x / ulp) * ulp, x)
+
+
+def _format(dtype: torch.dtype, digits: int, flushes: bool = False) -> Format:
+    limits = torch.finfo(dtype)
+    return Format(str(dtype).removeprefix("torch."), digits, limits.tiny, limits.max, flushes)
+
+
+FORMATS = {
+    # Expected values are computed in float64 too, so three bits are left for their own error.
+    torch.float64: _format(torch.float64, 50),
+    torch.float32: _format(torch.float32, 24, flushes=True),
+    torch.bfloat16: _format(torch.bfloat16, 8, flushes=True),
+    torch.float16: _format(torch.float16, 11),
+    torch.float8_e4m3fnuz: _format(torch.float8_e4m3fnuz, 4),
+    torch.float8_e5m2fnuz: _format(torch.float8_e5m2fnuz, 3),
+}
+DOUBLE, FLOAT, HALF = (FORMATS[dtype] for dtype in (torch.float64, torch.float32, torch.float16))
+FP8_DIGITS = 4
+
+
+def as_float64(tensor: torch.Tensor) -> Array:
+    """A copy. torch widens 16 bits to float32 far faster than to float64."""
+    tensor = tensor.detach()
+    if tensor.dtype.itemsize < 4:
+        tensor = tensor.float()
+    return tensor.numpy().astype(np.float64)

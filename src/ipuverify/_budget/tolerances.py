@@ -1,0 +1,134 @@
+"""The tolerance table: limits for the checks, by op, dtype, partials and target."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from ipuverify._errors import UsageError
+from ipuverify._toml import read_toml
+
+FORMAT = 1
+_SELECTORS: dict[str, tuple[str, ...]] = {
+    "op": (),
+    "dtype": ("float32", "float16", "bfloat16", "int32", "uint32", "bool"),
+    "partials": ("float32", "float16"),
+    "target": ("emulator", "torch", "ipu_hw", "ipu_model"),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each, larger is looser. The packaged table describes them."""
+
+    element: float = 1.0
+    rms: float = 1.15
+    bias: float = 6.0
+    roundoff_bias: float = 0.4
+    function_error: float = 0.0
+    pass_roundings: float = 1.0
+    rtol: float | None = None
+    atol: float | None = None
+
+    def as_dict(self) -> dict[str, float | None]:
+        return asdict(self)
+
+
+_LIMITS = tuple(field.name for field in fields(Limits))
+_MAY_BE_ZERO = ("roundoff_bias", "function_error", "rtol", "atol")
+
+
+class _Row(NamedTuple):
+    selectors: dict[str, str]
+    limits: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """Rows in the order in which they apply: the packaged ones, then a user's, and within each
+    the more specific later.
+    """
+
+    rows: tuple[_Row, ...]
+
+    @classmethod
+    def load(cls, path: str | PathLike[str] | None = None) -> Self:
+        return cls(_packaged() + (() if path is None else _read(Path(path))))
+
+    def limits(self, **case: str) -> Limits:
+        """Takes `op`, `dtype`, `partials` and `target`."""
+        limits = Limits()
+        for selectors, values in self.rows:
+            if all(fnmatchcase(case[key].lower(), wanted) for key, wanted in selectors.items()):
+                limits = replace(limits, **values)
+        return limits
+
+
+@functools.cache
+def _packaged() -> tuple[_Row, ...]:
+    return _read(Path(str(files("ipuverify.references") / "tolerances.toml")))
+
+
+def _read(path: Path) -> tuple[_Row, ...]:
+    table = _known(read_toml(path), ("format", "default", "row"), str(path))
+    version = table.get("format", FORMAT)
+    if version != FORMAT or isinstance(version, bool):
+        raise UsageError(f"{path} has format {version!r}; this version reads format {FORMAT}")
+    default = _known(table.get("default", {}), _LIMITS + ("reason",), f"{path}, [default]")
+    rows = [_Row({}, _limits(default, f"{path}, [default]"))]
+    entries = table.get("row", [])
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+        row = _row(entry, f"{path}, row {number}")
+        for earlier, other in enumerate(rows[1:], 1):
+            if other.selectors == row.selectors:
+                which = ", ".join(f"{key} = {value!r}" for key, value in row.selectors.items())
+                raise UsageError(f"{path}, row {number} is a duplicate of row {earlier} ({which})")
+        rows.append(row)
+    return tuple(sorted(rows, key=lambda row: len(row.selectors)))
+
+
+def _known(entry: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise UsageError(f"{where} must be a table, not {entry!r}")
+    found: dict[str, Any] = {}
+    for key, value in entry.items():
+        if key.lower() not in keys:
+            raise UsageError(f"{where}: unknown key {key!r}; use {', '.join(keys)}")
+        if key.lower() in found:
+            raise UsageError(f"{where}: {key!r} is given twice")
+        found[key.lower()] = value
+    return found
+
+
+def _row(entry: Any, where: str) -> _Row:
+    entry = _known(entry, (*_SELECTORS, *_LIMITS, "reason"), where)
+    selectors = {}
+    for key in (key for key in _SELECTORS if key in entry):
+        pattern, choices = str(entry[key]).strip().lower(), _SELECTORS[key]
+        if not isinstance(entry[key], str) or not pattern:
+            raise UsageError(f"{where}: {key} must be a name in quotes, not {entry[key]!r}")
+        if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
+            raise UsageError(f"{where}: {key} is {entry[key]!r}; use one of {', '.join(choices)}")
+        if pattern != "*":
+            selectors[key] = pattern
+    limits = _limits(entry, where)
+    if not limits:
+        raise UsageError(f"{where} sets no limit; use {', '.join(_LIMITS)}")
+    if not isinstance(entry.get("reason"), str) or not entry["reason"].strip():
+        raise UsageError(f"{where} needs a reason for departing from the default")
+    return _Row(selectors, limits)
+
+
+def _limits(entry: Mapping[str, Any], where: str) -> dict[str, float]:
+    limits = {key: entry[key] for key in _LIMITS if key in entry}
+    for key, value in limits.items():
+        number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not number or not 0 <= value < math.inf or (value == 0 and key not in _MAY_BE_ZERO):
+            least = "zero or more" if key in _MAY_BE_ZERO else "more than zero"
+            raise UsageError(f"{where}: {key} is {value!r}; it must be a finite number, {least}")
+    return {key: float(value) for key, value in limits.items()}

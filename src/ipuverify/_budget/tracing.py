@@ -1,0 +1,307 @@
+"""Follows a reference op by op. It sees ordinary tensors, and each has a shadow with its error."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ipuverify._budget import movement
+from ipuverify._budget.arithmetic import Arithmetic, stepped
+from ipuverify._budget.budget import Budget
+from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.formats import DOUBLE, FLOAT, FORMATS, Format
+from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.rules import EXACT, RULES
+from ipuverify._budget.rules.reductions import CONTRACTIONS
+from ipuverify._budget.rules.selection import cast
+from ipuverify._budget.shadows import Shadows
+from ipuverify._budget.tolerances import Limits
+from ipuverify._errors import UsageError
+
+# These take no more than a shape from their operands, or only relabel memory.
+_BLIND = frozenset(
+    """empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
+    new_full _unsafe_view unsafe_split is_same_size _assert_tensor_metadata""".split()
+)
+_FILLS = ("fill", "zero")
+_PICKS = ("sort", "topk", "median", "kthvalue", "aminmax", "_unique2", "repeat_interleave")
+
+
+class _NoRule(UsageError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the reference uses {what}, for which there is no error budget")
+
+
+def _tensors(*values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(*value)
+
+
+def _format(dtype: torch.dtype) -> Format:
+    if dtype not in FORMATS and (dtype.is_floating_point or dtype.is_complex):
+        raise _NoRule(f"the dtype {dtype}")
+    return FORMATS.get(dtype, DOUBLE)
+
+
+def _holds(target: torch.dtype, source: torch.dtype) -> bool:
+    """Whether a cast is exact for every value."""
+    if not source.is_floating_point or not target.is_floating_point:
+        return source in (target, torch.bool)
+    wide, narrow = torch.finfo(target), torch.finfo(source)
+    return wide.eps <= narrow.eps and wide.max >= narrow.max
+
+
+@functools.cache
+def _describe(func: Any) -> tuple[str, bool, list[str]]:
+    """An op's name without the in-place mark, whether it has that, and its arguments' names."""
+    name = func.overloadpacket.__name__
+    in_place = name.endswith("_") and not name.endswith("__")
+    return name[: len(name) - in_place], in_place, [each.name for each in func._schema.arguments]
+
+
+@functools.cache
+def _decompositions() -> Mapping[Any, Any]:
+    from torch._decomp import core_aten_decompositions
+
+    return core_aten_decompositions()
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, lowering: Lowering, limits: Limits) -> None:
+        super().__init__()
+        self.lowering, self.limits, self.shadows = lowering, limits, Shadows()
+        self._made: set[int] = set()
+        self._originals: list[tuple[Tensor, Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports its compiler, which takes seconds."""
+        return False
+
+    def restore(self) -> None:
+        """Undoes what the reference did in place to its inputs and to a module's state."""
+        for tensor, original in reversed(self._originals):
+            tensor.data.copy_(original)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, in_place, _ = _describe(func)
+        if func.is_view or name in _BLIND or torch.Tag.inplace_view in func.tags:
+            if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
+                return func(self._settled(args[0], "a view of rounded values as bits"), args[1])
+            return func(*args, **kwargs)
+        target = args[0] if in_place else kwargs.get("out")
+        if isinstance(target, Tensor) and target.untyped_storage()._cdata not in self._made:
+            self._originals.append((target, target.clone()))
+        try:
+            with np.errstate(all="ignore"):
+                out = self._run(func, args, kwargs, target)
+        except NotImplementedError:
+            raise _NoRule(str(func)) from None
+        if target is None:
+            self._made.update(each.untyped_storage()._cdata for each in _tensors(out))
+        return out
+
+    def _settled(self, tensor: Tensor, use: str) -> Tensor:
+        """An exact tensor with the same contents, which must be known to the last bit."""
+        history = self.shadows.history(tensor)
+        if history is None:
+            return tensor
+        if history.computed and self.shadows.read(tensor).reach().any():
+            raise _NoRule(use)
+        return tensor.clone()
+
+    def _run(self, func: Any, args: Any, kwargs: Any, target: Tensor | None) -> Any:
+        name, _, names = _describe(func)
+        operands = list(_tensors(*args, *(v for k, v in kwargs.items() if k != "out")))
+        for tensor in operands:
+            if tensor.device.type != "cpu":
+                raise UsageError(
+                    f"the reference has a tensor on {tensor.device}; move it to the CPU"
+                )
+        history, noisy = History(), False
+        for earlier in filter(
+            None, map(self.shadows.history, operands[name in ("copy", *_FILLS) :])
+        ):
+            history.absorb(earlier)
+            noisy = True
+        if name in ("_to_copy", "copy"):
+            return self._cast(func, args, kwargs, history)
+        if name == "_local_scalar_dense":
+            return func(self._settled(args[0], "a rounded result as a Python number"))
+        if name == "_scaled_dot_product_flash_attention_for_cpu":
+            with self:
+                return _attention(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise _NoRule(f"random numbers ({func}); is a module in training mode?")
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        moves = name in movement.MOVES and movement.only_copies(func, arguments)
+        if not noisy:
+            integers = not any(t.is_floating_point() or t.is_complex() for t in operands)
+            if not operands or moves or name in EXACT or name in (*_FILLS, *_PICKS):
+                return self._exactly(func(*args, **kwargs), target, history)
+            if (integers or name not in RULES) and target is None:
+                out = func(*args, **kwargs)
+                if not any(t.is_floating_point() or t.is_complex() for t in _tensors(out)):
+                    return out
+            elif integers:
+                return self._exactly(func(*args, **kwargs), target, history)
+        if moves:
+            for selector in _tensors(*movement.selectors(arguments)):
+                self._settled(selector, "an index that rounding can change")
+            finish = movement.move(func, arguments, self.shadows.read)
+            out = func(*args, **kwargs)
+            self.shadows.write(out, finish(out), history)
+            return out
+        if name in RULES:
+            return self._by_rule(func, args, kwargs, target, history)
+        return self._decomposed(func, args, kwargs)
+
+    def _exactly(self, out: Any, target: Tensor | None, history: History) -> Any:
+        if target is not None and self.shadows.history(target):
+            self.shadows.write(target, Estimate(target.clone()), history)
+        return out
+
+    def _arithmetic(self, dtype: torch.dtype, history: History) -> Arithmetic:
+        return Arithmetic(_format(dtype), self.lowering, self.limits, history)
+
+    def _operand(self, x: Any, dtype: torch.dtype, rounds: bool) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        estimate = self.shadows.read(x)
+        if not estimate.exact or not rounds:
+            return estimate
+        if x.ndim == 0 and x.dtype.itemsize > dtype.itemsize:
+            return x.item()
+        if x.dtype == torch.float32 and self.lowering.arithmetic == "ipu" and x.numel() <= 2**22:
+            size = np.abs(estimate.value)
+            flushed = size * (size < FLOAT.smallest_normal)
+            return estimate.loosened(flushed) if flushed.any() else estimate
+        return estimate
+
+    def _by_rule(self, func: Any, args: Any, kwargs: Any, target: Any, history: History) -> Any:
+        name, first = _describe(func)[0], next(_tensors(*args))
+        if name in CONTRACTIONS:
+            # torch's 16-bit matmuls are slow on a CPU. With no rows they still check arguments.
+            out, dtype = target, first.dtype
+            _require_one_dtype(func, args)
+        else:
+            # An in-place op is run on a copy, since its operands are read afterwards.
+            given = [args[0].clone(), *args[1:]] if target is args[0] else args
+            out = func(
+                *given, **kwargs | ({"out": kwargs["out"].clone()} if "out" in kwargs else {})
+            )
+            dtype = next(_tensors(out), first).dtype
+            if not dtype.is_floating_point or name == "native_layer_norm_backward":
+                dtype = first.dtype
+        rounds = name not in EXACT
+        result = RULES[name](
+            self._arithmetic(dtype, history),
+            *(self._operand(x, dtype, rounds) for x in args),
+            **{k: self._operand(x, dtype, rounds) for k, x in kwargs.items() if k != "out"},
+        )
+        history.computed = True
+        if name in CONTRACTIONS:
+            out = torch.from_numpy(np.asarray(result.value, order="C")).to(dtype, copy=True)
+        if target is not None:
+            out = (target if target.shape == out.shape else target.resize_(out.shape)).copy_(out)
+        pairs = zip(out, result, strict=True) if isinstance(out, tuple) else [(out, result)]
+        for tensor, estimate in pairs:
+            if tensor is not None:
+                self.shadows.write(tensor, estimate, history)
+        return out
+
+    def _cast(self, func: Any, args: Any, kwargs: Any, history: History) -> Tensor:
+        copies = _describe(func)[0] == "copy"
+        source, x = args[copies], None
+        dtype = args[0].dtype if copies else kwargs.get("dtype") or source.dtype
+        x = self.shadows.read(source)
+        if x.exact and (_holds(dtype, source.dtype) or not dtype.is_floating_point):
+            return self._exactly(func(*args, **kwargs), args[0] if copies else None, history)
+        if not _holds(dtype, source.dtype):
+            if dtype.is_floating_point:
+                x = cast(self._arithmetic(dtype, history), x)
+            else:
+                x = stepped(np.trunc if dtype != torch.bool else lambda v: v != 0, x)
+                history.computed = True
+        out = func(*args, **kwargs)
+        self.shadows.write(out, x, history)
+        return out
+
+    def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """torch can spell many of its ops out in simpler ones."""
+        decomposition = _decompositions().get(func)
+        if decomposition is None:
+            raise NotImplementedError
+        try:
+            with self:
+                out = decomposition(*args, **kwargs)
+        except _NoRule:
+            out = NotImplemented
+        if out is NotImplemented:
+            raise NotImplementedError
+        return out
+
+
+def _require_one_dtype(func: Any, args: Sequence[Any]) -> None:
+    *_, a, b = tensors = list(_tensors(*args))
+    inner = b.shape[-2] if b.ndim > 1 else b.shape[0]
+    if len({t.dtype for t in tensors}) > 1 or a.shape[-1] != inner or a.shape[:-2] != b.shape[:-2]:
+        func(*args)  # raises torch's own error
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(
+            torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -np.inf
+        )
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    return scores.softmax(-1) @ value, torch.zeros(scores.shape[:-1])
+
+
+def trace(
+    reference: Callable[..., Any],
+    inputs: Sequence[Any],
+    lowering: Lowering,
+    limits: Limits | None = None,
+) -> Any:
+    """Returns a Budget for the reference's result, or a tuple or dict of them."""
+    tracer = _Tracer(lowering, limits or Limits())
+
+    def budgets(out: Any) -> Any:
+        if isinstance(out, Mapping):
+            return {name: budgets(each) for name, each in out.items()}
+        if isinstance(out, list | tuple):
+            return tuple(map(budgets, out))
+        if not isinstance(out, Tensor):
+            raise UsageError(f"the reference returned {type(out).__name__}, not a torch tensor")
+        history = tracer.shadows.history(out)
+        estimate = tracer.shadows.read(out if history else out.detach().clone())
+        return Budget(estimate, out.dtype, history or History(), lowering)
+
+    # Autograd keeps what it saves, so it is on only for a reference that may use it.
+    with contextlib.ExitStack() as stack:
+        stack.callback(tracer.restore)
+        stack.enter_context(torch.inference_mode(False))
+        with tracer:
+            out = reference(*inputs)
+        return budgets(out)
