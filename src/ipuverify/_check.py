@@ -144,7 +144,7 @@ class Check:
         def flat(*values: torch.Tensor) -> Any:
             return self.call(reference, dict(zip(tensors, values, strict=True)))
 
-        return trace(flat, list(tensors.values()), lowering)
+        return trace(flat, list(tensors.values()), lowering, self.limits)
 
     def _compare(
         self,

@@ -48,7 +48,10 @@ def _factors(split: Split, rank: int) -> list[str | int]:
     if len(split.axes) > rank:
         raise UsageError(f"a Split cuts {len(split.axes)} dimensions, but the tensor has {rank}")
     axes = (*split.axes, *[()] * rank)[:rank]
-    return [factor for dim, names in enumerate(axes) for factor in (*names, dim)]
+    factors: list[str | int] = []
+    for dim, names in enumerate(axes):
+        factors += [*names, dim]
+    return factors
 
 
 def scatter(whole: torch.Tensor, split: Split, mesh: Mesh) -> torch.Tensor:

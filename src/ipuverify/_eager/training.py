@@ -33,7 +33,7 @@ def adam_steps(
     size = weights[0].numel()
     runs = pad(weights.flatten(1), (0, -size % state_shard_over)).chunk(state_shard_over, 1)
     own = torch.stack([runs[i // shards % state_shard_over][i] for i in range(replicas)])
-    beta1, beta2 = np.float32(betas).tolist()  # type: ignore[arg-type, misc]
+    beta1, beta2 = (float(np.float32(beta)) for beta in betas)
     optimizer = torch.optim.AdamW([own], high, (beta1, beta2), eps, weight_decay, fused=True)
 
     def whole(shard: Tensor) -> Tensor:
