@@ -58,7 +58,7 @@ def int4_to_half(packed: Tensor, scale: Tensor, axis: int) -> Tensor:
     """
     packed = packed.T if axis else packed
     codes = torch.stack([packed >> 4, packed << 4 >> 4], 1).flatten(0, 1)
-    return codes.to(scale.dtype) * scale
+    return (codes.float() * scale.float()).to(scale.dtype)
 
 
 def quantise_int4(weight: Tensor) -> tuple[Tensor, Tensor]:

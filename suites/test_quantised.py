@@ -1,5 +1,8 @@
 """int4 and fp8. Encodings are compared exactly; records give the error of quantising apart."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +15,10 @@ SCALES = st.integers(-4, 4)
 MESHES = meshes(data_parallel=2, shards=8)
 PRODUCT = {"tokens": sizes(12), "hidden": widths(), "columns": sizes(48)}
 WEIGHT = {"w_format": FORMATS, "w_scale": SCALES}
-MLP = {"tokens": sizes(12), "hidden": widths(), "intermediate": multiples("shards")}
+# Long contractions are the plain MLP's to cover.
+WIDTHS = widths(64, long=256)
+MLP = {"tokens": sizes(8), "hidden": WIDTHS, "intermediate": multiples("shards", of=WIDTHS)}
+nearest = partial(cases, stochastic=False)
 # The IPU Model's casts give NaN on overflow, where an IPU's clamp.
 clamping = pytest.mark.rows(target=["emulator", "ipu_hw"])
 
@@ -39,40 +45,38 @@ def test_every_float16_value_gets_the_nearest_fp8_code(verify):
 
 
 @pytest.mark.layer("fp8_matmul")
-@given(case=cases(**PRODUCT, **WEIGHT, x_format=FORMATS, x_scale=SCALES, stochastic=False))
+@given(case=nearest(**PRODUCT, **WEIGHT, x_format=FORMATS, x_scale=SCALES))
 def test_a_product_of_two_fp8_operands(verify, case):
     verify(case)
 
 
 @pytest.mark.layer("fp8_weight_matmul")
-@given(case=cases(**PRODUCT, **WEIGHT))
+@given(case=nearest(**PRODUCT, **WEIGHT))
 def test_a_product_of_float16_and_an_fp8_weight(verify, case):
     verify(case)
 
 
-def _pairs(drawn):
-    """A byte holds two neighbouring inputs, so every shard needs an even number of them."""
-    return multiples("shards", of=widths(48, long=512))(drawn).map(lambda pairs: 2 * pairs)
+def _even(case):
+    """A byte holds the weights of two neighbouring inputs, so each shard needs an even number."""
+    steps = {"hidden": 2, "intermediate": 2 * case.params["shards"]}
+    sizes = {name: case.params[name] + case.params[name] % step for name, step in steps.items()}
+    return replace(case, params=case.params | sizes)
 
 
 @pytest.mark.layer("int4_mlp")
-@given(
-    case=cases(
-        MESHES, tokens=sizes(12), hidden=widths(48, 512).map(lambda n: 2 * n), intermediate=_pairs
-    )
-)
+@given(case=nearest(MESHES, **MLP).map(_even))
 def test_the_mlp_with_int4_weights(verify, case):
     verify(case)
 
 
 @pytest.mark.layer("fp8_weight_mlp")
-@given(case=cases(MESHES, **MLP, scale=st.integers(-4, 0)))
+@given(case=nearest(MESHES, **MLP, scale=st.integers(-4, 0)))
 def test_the_mlp_with_fp8_weights(verify, case):
     verify(case)
 
 
 @clamping
 @pytest.mark.layer("fp8_mlp")
-@given(case=cases(MESHES, **MLP, scale=st.integers(-4, 0), stochastic=False))
+@given(case=nearest(MESHES, **MLP, scale=st.integers(-4, 0)))
 def test_the_mlp_with_fp8_weights_and_activations(verify, case):
     verify(case)

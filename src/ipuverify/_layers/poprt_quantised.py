@@ -5,13 +5,15 @@ for the original ones is no fault of the graph's, and is recorded apart, as `qua
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ipuverify._layer import ROWS, Layer, Operand, Stage, token_rows
-from ipuverify._layers.mlp import COLUMNS, PER_SHARD, mlp_operands, mlp_weights, partial_sums
+from ipuverify._layer import Layer, Operand, Stage, token_rows
+from ipuverify._layers.mlp import COLUMNS, MLP_STAGES, mlp_operands, mlp_weights, partial_sums
 from ipuverify.references.mlp import gated_mlp
 from ipuverify.references.poprt import from_fp8, int4_to_half, quantise_int4, to_fp8
 
@@ -20,6 +22,11 @@ _OPS, _LAYERS = "ipuverify._graphs.poprt.ops", "ipuverify._graphs.poprt.layers"
 _POPXL = "ipuverify._graphs.fp8"
 _HALF, _BOTH_PARTIALS = ("float16",), ("float32", "float16")
 _PROJECTIONS = ("gate", "up", "down")
+
+
+def _nearest(shards: int = 1) -> dict[str, Any]:
+    """Under stochastic rounding, the codes and the weights on the device could not be known."""
+    return {"shards": shards, "rounding": "nearest"}
 
 
 def _quantisation_error(quantised: Tensor, original: Tensor) -> dict[str, float]:
@@ -50,9 +57,13 @@ INT4_TO_HALF = Layer(
 )
 
 
-def _fp8_cast(x: Tensor, fp8_format: str, scale: int, frontend: str) -> Tensor:
+def _every_float16(fp8_format: str, scale: int) -> Tensors:
+    x = torch.arange(2**16).to(torch.int16).view(torch.float16).view(256, 256)
+    return {"x": x, "codes": to_fp8(x, fp8_format, scale)}
+
+
+def _fp8_cast(codes: Tensor, fp8_format: str, scale: int, frontend: str) -> Tensor:
     """popxl cannot read fp8 as bytes, so its graph gives each code's value."""
-    codes = to_fp8(x, fp8_format, scale)
     return codes if frontend == "poprt" else from_fp8(codes, fp8_format, scale, torch.float32)
 
 
@@ -62,7 +73,8 @@ FP8_CAST = Layer(
     operands=lambda: {"x": Operand((256, 256))},
     graphs={"popxl": f"{_POPXL}:fp8_cast", "poprt": f"{_OPS}:fp8_cast"},
     dtypes=_HALF,
-    derive=lambda: {"x": torch.arange(2**16).to(torch.int16).view(torch.float16).view(256, 256)},
+    lowering=_nearest,
+    derive=_every_float16,
 )
 
 
@@ -115,6 +127,7 @@ FP8_MATMUL, FP8_WEIGHT_MATMUL = (
         graphs={"popxl": f"{_POPXL}:fp8_matmul", "poprt": f"{_OPS}:fp8_matmul"},
         dtypes=_HALF,
         partials=partials,
+        lowering=_nearest,
         derive=_matmul_codes,
         notes=_matmul_notes,
     )
@@ -124,71 +137,42 @@ FP8_MATMUL, FP8_WEIGHT_MATMUL = (
 
 
 def _int4_codes(weights: Tensors) -> Tensors:
-    codes = {}
+    """The graph gets each weight's codes, and the reference the weight that they stand for."""
+    derived = {}
     for name in _PROJECTIONS:
-        codes[f"{name}_codes"], codes[f"{name}_scale"] = quantise_int4(weights[name])
-    return codes
+        codes, scale = quantise_int4(weights[name])
+        held = int4_to_half(codes, scale, axis=1).T
+        derived |= {f"{name}_codes": codes, f"{name}_scale": scale, f"{name}_held": held}
+    return derived
 
 
 def _fp8_codes(weights: Tensors, scale: int) -> Tensors:
-    return {f"{name}_codes": to_fp8(weights[name], "F143", scale) for name in _PROJECTIONS}
+    derived = {}
+    for name in _PROJECTIONS:
+        codes = to_fp8(weights[name], "F143", scale)
+        derived |= {f"{name}_codes": codes, f"{name}_held": from_fp8(codes, "F143", scale)}
+    return derived
 
 
-def _restored(weights: Tensors, name: str, scale: int | None) -> Tensor:
-    """The [out, in] weight that its codes stand for: in fp8 if there is a `scale`, or in int4."""
-    if scale is None:
-        return int4_to_half(weights[f"{name}_codes"], weights[f"{name}_scale"], axis=1).T
-    return from_fp8(weights[f"{name}_codes"], "F143", scale)
+def _mlp(x: Tensor, gate_held: Tensor, up_held: Tensor, down_held: Tensor) -> Tensor:
+    return gated_mlp(x, gate_held, up_held, down_held)
 
 
-def _mlp(x: Tensor, weights: Tensors, scale: int | None = None) -> Tensor:
-    return gated_mlp(x, *(_restored(weights, name, scale) for name in _PROJECTIONS))
+def _mlp_notes(x: Tensor, weights: Tensors, scale: int | None = None) -> dict[str, float]:
+    """With a `scale`, the activations are cast to fp8 as well."""
+
+    def fed(t: Tensor) -> Tensor:
+        return t if scale is None else from_fp8(to_fp8(t, "F143", scale), "F143", scale, t.dtype)
+
+    gate, up, down = (weights[f"{name}_held"].double() for name in _PROJECTIONS)
+    original = gated_mlp(x.double(), *(weights[name].double() for name in _PROJECTIONS))
+    x = fed(x.double())
+    return _quantisation_error(linear(fed(silu(linear(x, gate)) * linear(x, up)), down), original)
 
 
-def _mlp_notes(casts_activations: bool) -> Callable[..., dict[str, float]]:
-    def notes(x: Tensor, weights: Tensors, scale: int | None = None) -> dict[str, float]:
-        def fed(t: Tensor) -> Tensor:
-            if scale is None or not casts_activations:
-                return t.double()
-            return from_fp8(to_fp8(t, "F143", scale), "F143", scale, torch.float64)
-
-        gate, up, down = (_restored(weights, name, scale).double() for name in _PROJECTIONS)
-        quantised = linear(fed(silu(linear(fed(x), gate)) * linear(fed(x), up)), down)
-        original = gated_mlp(x.double(), *(weights[name].double() for name in _PROJECTIONS))
-        return _quantisation_error(quantised, original)
-
-    return notes
-
-
-def _mlp_stages(casts_activations: bool) -> tuple[Stage, ...]:
-    def project(name: str) -> Callable[..., Tensor]:
-        def of_half(x: Tensor, weights: Tensors, scale: int | None = None) -> Tensor:
-            return linear(x, _restored(weights, name, scale))
-
-        def of_codes(x_codes: Tensor, weights: Tensors, scale: int) -> Tensor:
-            return of_half(from_fp8(x_codes, "F143", scale), weights, scale)
-
-        return of_codes if casts_activations else of_half
-
-    def partial(product: Tensor, weights: Tensors, shards: int, scale: int | None = None) -> Tensor:
-        return partial_sums(product, _restored(weights, "down", scale), shards)
-
-    def partial_of_codes(
-        product_codes: Tensor, weights: Tensors, shards: int, scale: int
-    ) -> Tensor:
-        return partial(from_fp8(product_codes, "F143", scale), weights, shards, scale)
-
-    stages = (
-        Stage("x_codes", lambda x, scale: to_fp8(x, "F143", scale), ROWS),
-        Stage("gate_proj", project("gate"), COLUMNS),
-        Stage("up_proj", project("up"), COLUMNS),
-        Stage("activated", lambda gate_proj: silu(gate_proj), COLUMNS),
-        Stage("product", lambda activated, up_proj: activated * up_proj, COLUMNS),
-        Stage("product_codes", lambda product, scale: to_fp8(product, "F143", scale), COLUMNS),
-        Stage("partial", partial_of_codes if casts_activations else partial, PER_SHARD),
-        Stage("y", lambda partial: partial.sum(0), summed=True),
-    )
-    return tuple(s for s in stages if casts_activations or not s.name.endswith("_codes"))
+def _stages(**changed: Callable[..., Tensor]) -> list[Stage]:
+    """Those of the plain MLP, with other references for the projections."""
+    return [replace(s, reference=changed.get(s.name, s.reference)) for s in MLP_STAGES]
 
 
 INT4_MLP, FP8_WEIGHT_MLP = (
@@ -199,9 +183,14 @@ INT4_MLP, FP8_WEIGHT_MLP = (
         graphs={"poprt": f"{_LAYERS}:{name}"},
         dtypes=_HALF,
         partials=_BOTH_PARTIALS,
-        stages=_mlp_stages(casts_activations=False),
+        lowering=_nearest,
+        stages=_stages(
+            gate_proj=lambda x, gate_held: linear(x, gate_held),
+            up_proj=lambda x, up_held: linear(x, up_held),
+            partial=lambda product, down_held, shards: partial_sums(product, down_held, shards),
+        ),
         derive=derive,
-        notes=_mlp_notes(casts_activations=False),
+        notes=lambda x, weights: _mlp_notes(x, weights),
     )
     for name, derive in (("int4_mlp", _int4_codes), ("fp8_weight_mlp", _fp8_codes))
 )
@@ -214,6 +203,26 @@ def _fp8_mlp_operands(
     return {"x": x, **mlp_weights(hidden, intermediate)}
 
 
+def _fp8_mlp_stages() -> list[Stage]:
+    def values(codes: Tensor, scale: int) -> Tensor:
+        return from_fp8(codes, "F143", scale)
+
+    *before, partial, y = _stages(
+        gate_proj=lambda x_codes, gate_held, scale: linear(values(x_codes, scale), gate_held),
+        up_proj=lambda x_codes, up_held, scale: linear(values(x_codes, scale), up_held),
+        partial=lambda product_codes, down_held, shards, scale: partial_sums(
+            values(product_codes, scale), down_held, shards
+        ),
+    )
+    return [
+        Stage("x_codes", lambda x, scale: to_fp8(x, "F143", scale)),
+        *before,
+        Stage("product_codes", lambda product, scale: to_fp8(product, "F143", scale), COLUMNS),
+        partial,
+        y,
+    ]
+
+
 # One float16 rounding can move an activation to the next fp8 code, 12% away. A budget for the whole
 # layer would have to allow that, so each stage is judged on the codes that it really got.
 FP8_MLP = Layer(
@@ -223,7 +232,8 @@ FP8_MLP = Layer(
     graphs={"poprt": f"{_LAYERS}:fp8_mlp"},
     dtypes=_HALF,
     partials=_HALF,
-    stages=_mlp_stages(casts_activations=True),
+    lowering=_nearest,
+    stages=_fp8_mlp_stages(),
     derive=_fp8_codes,
-    notes=_mlp_notes(casts_activations=True),
+    notes=_mlp_notes,
 )
