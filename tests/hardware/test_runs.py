@@ -37,7 +37,7 @@ def test_a_killed_and_a_hung_worker_lose_one_case_each(host):
     limits = "--sdk-timeout=4", "--sdk-wait=0.1"
     status, output = host.run(*on_hardware(host, "-k", selection, *limits))
     assert status == 3, output
-    assert statuses(host) == {"pass": 3 * 7 - 2 + 1, "lost": 2}
+    assert statuses(host) == {"pass": 3 * 7 - 2, "lost": 2, "fixed": 1}
     crash, hang = (case["message"] for case in host.entries("case") if case["status"] == "lost")
     assert "SIGKILL" in crash and "last words" in crash
     assert "no answer" in hang and "last words" in hang and "in hang" in hang
@@ -136,8 +136,8 @@ def test_the_run_command_is_not_green_without_a_comparison(host, words, expected
     assert status == expected and "Traceback" not in output, output
 
 
-def test_the_doctor_tries_what_there_is_and_has_a_fix_for_the_rest(host, monkeypatch):
-    monkeypatch.setenv("IPUVERIFY_EMULATOR_IPUS", "0")
+def test_the_doctor_tries_what_there_is_and_has_a_fix_for_the_rest(host):
+    host.enable.write_text(host.enable.read_text() + "export IPUVERIFY_EMULATOR_IPUS=0")
     status, output = host.run("ipuverify", "doctor", *host.sdk)
     assert status == 0, output
     assert re.search(r"^ipu_hw cannot run: .*no IPU.*gc-monitor", output, re.M)
