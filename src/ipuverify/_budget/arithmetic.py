@@ -40,6 +40,10 @@ class Arithmetic:
     def stochastic(self) -> bool:
         return self.lowering.rounding == "stochastic" and self.format.digits < FLOAT.digits
 
+    def rounding(self, size: Array) -> Array:
+        """The variance from rounding a value of this size."""
+        return np.square(self.format.ulp(size)) * ((1 + self.stochastic) / 12)
+
     def roundings(self, squares: Array, count: Any = 0) -> Array:
         """The variance from rounding values whose squares sum to `squares`, whatever their
         mantissas. `count` of them may be subnormal.
@@ -64,17 +68,20 @@ class Arithmetic:
             samples = samples + x.samples[:count]
         return Estimate(x.value, total(x.variance, variance), samples, x.bound)
 
-    def round(self, x: Estimate, steps: Array | None = None, addend: Any = None) -> Estimate:
+    def round(
+        self, x: Estimate, steps: Array | None = None, addend: Any = None, even: bool = False
+    ) -> Estimate:
         """Stores `x`.
 
         Args:
             steps: the variance of the op's inner roundings.
             addend: the value and variance of what was added to a larger stored number to give `x`.
+            even: whether nothing suggests that `x` favours one side of the format's numbers.
         """
         format, size = self.format, np.abs(x.value)
         finite = self._note_range(size)
         ulp = format.ulp(size)
-        variance, key = np.square(ulp) * ((1 + self.stochastic) / 12), None
+        variance = np.square(ulp) * ((1 + self.stochastic) / 12)
         if x.exact and steps is None:
             # Here the error is known, and ties make it larger than on average.
             lost = np.abs(format.nearest(size) - size)
@@ -90,6 +97,9 @@ class Arithmetic:
             # The error follows from the addend alone, so that a bias moves a whole column.
             key = np.rint(8 * addend[0] / ulp)
             key = np.where(key == 0, addend[0], key)
+        else:
+            # Values within a sixteenth of an ULP round alike.
+            key = (np.floor(size / ulp * 16) + 0.5) * np.copysign(ulp, x.value)
         variance, bound = total(variance, steps), None
         underflows = size < (format.smallest_normal if format.flushes else format.tiny)
         if underflows.any():
@@ -97,7 +107,7 @@ class Arithmetic:
             bound = self._underflow(size, underflows & (size > 0))
             if format.flushes:
                 variance = variance + np.square(size * underflows)
-        self.history.unit = max(self.history.unit, format.unit)
+        self.history.unit = max(self.history.unit, format.unit / (1 + even))
         self.history.computed = True
         out = self.disturbed(x, variance, key).loosened(bound)
         if finite:
@@ -161,7 +171,14 @@ class Arithmetic:
             both = 9 * a.variance * b.variance
         if a.bound is not None or b.bound is not None:
             out = out.loosened(a.reach(1) * b.reach(1) if not (a.exact or b.exact) else None)
-        return self.round(out, both)
+        even = not (self._near_powers_of_two(a.value) or self._near_powers_of_two(b.value))
+        return self.round(out, both, even=even)
+
+    def _near_powers_of_two(self, x: Array) -> bool:
+        """A factor such as 1 - 2^-11 leaves every product on the same side of a stored number."""
+        mantissas = np.abs(np.frexp(x.flat[:: 1 + x.size // 251])[0])
+        near = np.minimum(mantissas - 0.5, 1 - mantissas) < 4 * self.format.unit
+        return 5 * np.count_nonzero(near & (mantissas > 0)) > near.size
 
     def div(self, a: Any, b: Any) -> Estimate:
         """Also as a product with the reciprocal, in float32 or as a constant."""
@@ -175,7 +192,7 @@ class Arithmetic:
             inverse = self.to(self.format.unbounded).round(inverse)
         return self.round(linear(a.value / b.value, (inverse.value, a), (a.value, inverse)))
 
-    def function(self, y: Estimate, steps: Array | None = None) -> Estimate:
+    def function(self, y: Estimate, steps: Array | None = None, even: bool = False) -> Estimate:
         """Stores the result of an elementary function.
 
         `steps` is the sum of squares of what a lowering in several steps rounds on the way,
@@ -187,7 +204,7 @@ class Arithmetic:
         if error:
             size = np.abs(y.value) if steps is None else np.maximum(np.abs(y.value), steps**0.5)
             y = y.loosened(error * self.format.unit * size)
-        return self.round(y, None if steps is None else self.roundings(steps))
+        return self.round(y, None if steps is None else self.roundings(steps), even=even)
 
 
 def _finite_peak(size: Array) -> float:

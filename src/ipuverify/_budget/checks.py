@@ -15,6 +15,7 @@ from ipuverify._budget.tolerances import Limits
 FALSE_ALARM = 1.5e-8
 # An element says something about bias once it is this many standard deviations from zero.
 _CLEAR = 8
+_MANY = 4096
 
 
 class Finding(NamedTuple):
@@ -102,7 +103,15 @@ class Errors:
         by_row, by_column = np.square(rows).mean(0), np.square(columns).mean(0)
         whole = max(np.square(rows.sum(1)).mean(), by_row.sum(), by_column.sum())
         row_sums = parts.sum(2)
-        groups = {"bias": (row_sums.sum(1, keepdims=True), np.array([whole]))}
+        if self.count >= _MANY and (budgeted := row_sums[1].sum()):
+            # The budget allows for the worst lowering, and so many errors show this one's spread.
+            # That says nothing of shared errors, which are what lies well beyond the budgeted.
+            seen = np.clip(np.vdot(parts[0], parts[0]) / budgeted, 0.1, 1)
+            whole = seen * np.clip(whole, budgeted, 2 * budgeted) + max(0, whole - 2 * budgeted)
+            overall = row_sums.sum(1, keepdims=True) * [[1], [seen], [1], [1]]
+        else:
+            overall = row_sums.sum(1, keepdims=True)
+        groups = {"bias": (overall, np.array([whole]))}
         if per is None and min(weights.shape) > 1:
             groups |= {"row": (row_sums, by_row), "column": (parts.sum(1), by_column)}
         found = {}

@@ -105,8 +105,7 @@ def _converted(value: Any) -> Any:
     if type(value) is dict:
         return {key: _converted(each) for key, each in value.items()}
     if isinstance(value, torch.Tensor):
-        own = value.clone() if value.is_inference() else value.data
-        return own.detach().cpu().requires_grad_(value.requires_grad)
+        return value.data.cpu().requires_grad_(value.requires_grad)
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)

@@ -15,7 +15,7 @@ from ipuverify._budget.formats import Array, Format, as_float64
 class History:
     """What happened on the way to a tensor."""
 
-    unit: float = 0.0  # of the coarsest rounding
+    unit: float = 0.0  # the coarsest unit roundoff, halved for a rounding with no sign of bias
     half_peak: float = 0.0  # the largest magnitude stored in float16
     overflow: tuple[Format, float] | None = None  # a value that does not fit its format
     may_overflow: tuple[Format, float] | None = None  # one that may not, in some order of a sum

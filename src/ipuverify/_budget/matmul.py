@@ -180,7 +180,7 @@ def matmul(ar: Arithmetic, a: Estimate, b: Estimate) -> Estimate:
         tiles.append(_tile(ar, left, _Side(columns, working), count))
     value, variance, samples, bound, steps = (_joined(tiles, i) for i in range(5))
     variance = None if variance is None else variance.astype(np.float64)
-    out = ar.round(Estimate(value, variance, samples, bound), steps)
+    out = ar.round(Estimate(value, variance, samples, bound), steps, even=True)
     hops = max(ar.lowering.splits(length), default=1) - 1
     return Estimate(out.value, out.variance, out.samples, out.bound, hops)
 

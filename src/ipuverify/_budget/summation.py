@@ -82,7 +82,9 @@ def between_shards(ar: Arithmetic, pieces: Array, value: Array, stored: bool = T
     # The worst order starts at the largest piece, and takes all of one sign first.
     running = (np.square(largest + highest) - largest * highest) / 3
     hops = count - 2
-    variance = ar.roundings(hops * running + squares * stored, hops + count * stored)
+    variance = hops * np.minimum(ar.roundings(running, 1), ar.rounding(highest))
+    if stored:
+        variance = variance + ar.rounding(sizes).sum(0) * (largest > 0)
     if hops < 1:
         return Error(variance)
     mean = (value - np.copysign(largest, value)) / (count - 1)

@@ -1,6 +1,5 @@
 """Follows a reference op by op. It sees ordinary tensors, and each has a shadow with its error."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -68,6 +67,12 @@ def _describe(func: Any) -> tuple[str, bool, list[str]]:
 
 
 @functools.cache
+def _is_composite(func: Any) -> bool:
+    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return composite and _describe(func)[0] not in RULES
+
+
+@functools.cache
 def _decompositions() -> Mapping[Any, Any]:
     from torch._decomp import core_aten_decompositions
 
@@ -94,6 +99,10 @@ class _Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, in_place, _ = _describe(func)
+        if _is_composite(func):
+            # Autograd splits these up before they get here, unless it is switched off.
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view or name in _BLIND or torch.Tag.inplace_view in func.tags:
             if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
                 return func(self._settled(args[0], "a view of rounded values as bits"), args[1])
@@ -215,7 +224,7 @@ class _Tracer(TorchDispatchMode):
             out = (target if target.shape == out.shape else target.resize_(out.shape)).copy_(out)
         pairs = zip(out, result, strict=True) if isinstance(out, tuple) else [(out, result)]
         for tensor, estimate in pairs:
-            if tensor is not None:
+            if tensor is not None and estimate is not None:
                 self.shadows.write(tensor, estimate, history)
         return out
 
@@ -298,10 +307,9 @@ def trace(
         estimate = tracer.shadows.read(out if history else out.detach().clone())
         return Budget(estimate, out.dtype, history or History(), lowering)
 
-    # Autograd keeps what it saves, so it is on only for a reference that may use it.
-    with contextlib.ExitStack() as stack:
-        stack.callback(tracer.restore)
-        stack.enter_context(torch.inference_mode(False))
+    try:
         with tracer:
             out = reference(*inputs)
         return budgets(out)
+    finally:
+        tracer.restore()

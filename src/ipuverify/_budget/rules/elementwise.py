@@ -102,7 +102,9 @@ def _with_sigmoid(ar: Arithmetic, x: Estimate, y: Estimate, gain: Any, steps: Ar
         vanishes = x.value - x.reach() < -np.log(ar.format.largest) + ar.format.flushes * 1.5
         if vanishes.any():
             y = y.loosened(np.abs(y.value) * vanishes)
-    return ar.function(y, steps)
+    # From here up a sigmoid is a factor near 1.
+    saturated = np.count_nonzero(x.value > -np.log(16 * ar.format.unit))
+    return ar.function(y, steps, even=20 * saturated < x.value.size)
 
 
 # 1 / (1 + exp(-x)) rounds the exponential and the sum, and x * sigmoid(x) the sigmoid too. These
@@ -135,16 +137,19 @@ def silu_backward(ar: Arithmetic, grad: Estimate, x: Estimate) -> Estimate:
     return ar.mul(grad, _with_sigmoid(ar, x, slope, x.value, steps))
 
 
-def _gelu_kernel(ar: Arithmetic, x: Array, weight: Array) -> Array | None:
-    """The systematic error of a GELU whose 1 + erf is multiplied by `weight`."""
-    if ar.format != HALF or ar.lowering.arithmetic != "ipu":
-        return None
-    # The IPU's half erf is a three-term approximation, good to 2.5e-5.
-    error = 2.5e-5 * np.abs(weight)
-    if ar.lowering.gelu == "ipu_half":
-        kernel = np.tanh(0.802734375 * x + 0.03631591796875 * x**3)
-        ideal = np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
-        error = error + np.abs(weight * (kernel - ideal))
+def _gelu_kernel(ar: Arithmetic, x: Array, y: Array) -> Array:
+    """The systematic error of y = x (1 + erf) / 2, whose far tail is lost when erf reaches -1."""
+    error = np.abs(y) * (x <= -6)
+    if ar.format == FLOAT:
+        # torch's vector kernel has a five-term erf, which was measured to be 6.3e-7 off.
+        error = error + 3.2e-7 * np.minimum(np.abs(x), 6) * (x > -6)
+    elif ar.format == HALF and ar.lowering.arithmetic == "ipu":
+        # The IPU's half erf has three terms, and is good to 2.5e-5.
+        error = error + 1.25e-5 * np.abs(x) * (np.abs(x) < 6)
+        if ar.lowering.gelu == "ipu_half":
+            kernel = np.tanh(0.802734375 * x + 0.03631591796875 * x**3)
+            ideal = np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+            error = error + np.abs(x * (kernel - ideal)) / 2
     return error
 
 
@@ -158,7 +163,7 @@ def _gelu_steps(x: Array) -> Array:
 def gelu(ar: Arithmetic, x: Estimate, approximate: str = "none") -> Estimate:
     y, half = through(in_float64("gelu", approximate=approximate), x), x.value / 2
     steps = np.square(half) * _gelu_steps(x.value) * (np.abs(x.value) < 6)
-    return ar.function(y.loosened(_gelu_kernel(ar, x.value, half)), steps)
+    return ar.function(y.loosened(_gelu_kernel(ar, x.value, y.value)), steps)
 
 
 @rule("gelu_backward")
@@ -179,6 +184,19 @@ def _activation(name: str, ar: Arithmetic, x: Estimate, *args: Any, **kwargs: An
 
 for _name in ("softplus", "elu", "celu", "mish", "hardswish", "hardsigmoid"):
     RULES[_name] = partial(_activation, _name)
+
+
+@rule("log_sigmoid_forward")
+def log_sigmoid(ar: Arithmetic, x: Estimate) -> tuple[Estimate, None]:
+    return _activation("log_sigmoid", ar, x), None
+
+
+@rule("glu")
+def glu(ar: Arithmetic, x: Estimate, dim: int = -1) -> Estimate:
+    axis, half = dim % len(x.shape) - len(x.shape), x.shape[dim] // 2
+    after = (slice(None),) * (-1 - axis)
+    gate = x.moved(lambda part: part[..., half:, *after])
+    return ar.mul(x.moved(lambda part: part[..., :half, *after]), sigmoid(ar, gate))
 
 
 @rule("leaky_relu")
