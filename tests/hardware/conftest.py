@@ -88,6 +88,8 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("IPUVERIFY_REPORTS", "none")
+    # Rewriting the asserts of installed plugins would take a third of each run.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--assert=plain")
     yield host
     for process in host.processes():
         process.kill()

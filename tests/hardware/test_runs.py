@@ -86,7 +86,8 @@ def test_without_an_sdk_one_line_says_so_and_nothing_is_green(host, workers):
 
 
 def test_a_run_that_had_no_time_verified_nothing(host):
-    status, output = host.run(*on_hardware(host, "--max-minutes=0.0001"))
+    words = ["-k", "gated_mlp", "--max-minutes=0.0001", "--out=../run"]
+    status, output = host.run("ipuverify", "run", *words, cwd=host.folder / "tmp")
     assert status == 5, output
     assert {test["message"] for test in host.entries("test")} == {"--max-minutes ran out"}
 
@@ -128,8 +129,7 @@ def test_two_gateways_share_the_suites_and_the_controller_has_the_record(host):
 
 
 @pytest.mark.parametrize(
-    ("words", "expected"),
-    [(["-k", "no_such_layer"], 5), (["--no-such-option"], 2), (["--max-ipus", "0"], 2)],
+    ("words", "expected"), [(["."], 5), (["--no-such-option"], 2), (["--max-ipus", "0"], 2)]
 )
 def test_the_run_command_is_not_green_without_a_comparison(host, words, expected):
     status, output = host.run("ipuverify", "run", *words, cwd=host.folder / "tmp")
@@ -138,7 +138,9 @@ def test_the_run_command_is_not_green_without_a_comparison(host, words, expected
 
 def test_the_doctor_tries_what_there_is_and_has_a_fix_for_the_rest(host):
     host.enable.write_text(host.enable.read_text() + "export IPUVERIFY_EMULATOR_IPUS=0")
-    status, output = host.run("ipuverify", "doctor", *host.sdk)
+    lines = ["[pytest]", f"ipuverify_sdk_enable = {host.enable}", "addopts = --their-own-option"]
+    (host.project / "pytest.ini").write_text("\n".join(lines))
+    status, output = host.run("ipuverify", "doctor", f"--sdk-python={host.python}")
     assert status == 0, output
     assert re.search(r"^ipu_hw cannot run: .*no IPU.*gc-monitor", output, re.M)
     for target in ("emulator", "torch", "ipu_model"):

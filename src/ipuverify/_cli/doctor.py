@@ -38,7 +38,7 @@ def _examine(name: str, args: argparse.Namespace) -> Status:
     except Unavailable as error:
         print(error, flush=True)
         return Status.NOTHING_COMPARED
-    print(f"{name}: {target.introduce()[0]}", flush=True)
+    print(f"{name}: {target.introduce()}", flush=True)
     statuses = []
     with contextlib.closing(target):
         for frontend, status, text in _try_frontends(name, target):

@@ -17,7 +17,7 @@ from ipuverify._targets import TARGETS, needs_worker
 from ipuverify._targets.settings import Settings, configured_in
 
 # Under xdist the controller sees only ids.
-_TARGET = re.compile(rf"-(?:popxl|poprt|torch|deepspeed)-[\w-]+-({'|'.join(TARGETS)})[]-]")
+_ROW = re.compile(rf"-(popxl|poprt|torch|deepspeed)-[\w-]+-({'|'.join(TARGETS)})[]-]")
 
 
 class Hardware:
@@ -44,7 +44,7 @@ class Hardware:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """Under a time limit the seed picks the order, so that no row is left out every night."""
-        places = [index for index, item in enumerate(items) if _TARGET.search(item.nodeid)]
+        places = [index for index, item in enumerate(items) if _ROW.search(item.nodeid)]
         try:
             if not places or self._settings.max_minutes is None:
                 return
@@ -72,24 +72,27 @@ class Hardware:
             _shut_down()
 
     def _check(self, ids: list[str], *, start: bool) -> None:
-        names = {match[1] for match in map(_TARGET.search, ids) if match}
-        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        rows = {match.groups() for match in map(_ROW.search, ids) if match}
         try:
-            for name in sorted(name for name in names if needs_worker(name, self._settings)):
-                if start:
-                    from ipuverify._targets.sdk import connect
-
-                    lines = connect(name, self._settings).introduce()
-                    if terminal:
-                        terminal.write_line(f"{name}: " + "\n  ".join(lines))
+            for name in sorted({target for _, target in rows}):
+                if needs_worker(name, self._settings) and start:
+                    self._start(name, {frontend for frontend, target in rows if target == name})
         except UsageError as error:
             pytest.exit(str(error), Status.USAGE)
         except Unavailable as error:
             pytest.exit(str(error), Status.NOTHING_COMPARED)
 
+    def _start(self, name: str, frontends: set[str]) -> None:
+        from ipuverify._targets.sdk import connect
+
+        target = connect(name, self._settings)
+        lacks = [why for each, why in target.missing_frontends().items() if each in frontends]
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line("\n  ".join([f"{name}: {target.introduce()}", *lacks]))
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if _TARGET.search(item.nodeid) and self._settings.seconds_left() <= 0:
+        if _ROW.search(item.nodeid) and self._settings.seconds_left() <= 0:
             pytest.skip(OUT_OF_TIME)
 
     @pytest.hookimpl(trylast=True)

@@ -27,12 +27,12 @@ class Target(abc.ABC):
     ) -> tuple[dict[str, torch.Tensor], list[str]]:
         """As `Compiled.run`. Raises Unsupported to skip the case, DeviceError if it was lost."""
 
-    def introduce(self) -> list[str]:
-        """For the terminal: a line on what runs, and one for each thing that cannot."""
+    def introduce(self) -> str:
+        """What runs, as a line for the terminal."""
         about = self.describe()
         named = {"chip": about["chip"], **about["versions"]}
         details = ", ".join(f"{name} {value}" for name, value in named.items() if value)
-        return [f"{about['engine']} ({details})"]
+        return f"{about['engine']} ({details})"
 
     def fits(self, replicas: int) -> bool:
         return True

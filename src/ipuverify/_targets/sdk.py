@@ -101,10 +101,10 @@ class SdkTarget(Target):
             for name, why in self.facts.get("missing", {}).items()
         }
 
-    def introduce(self) -> list[str]:
-        first, facts = super().introduce()[0], self.facts
+    def introduce(self) -> str:
+        facts = self.facts
         count = f"; {facts['ipus']} IPUs on {facts['host']}" if self.name == "ipu_hw" else ""
-        return [first + count, *self.missing_frontends().values()]
+        return super().introduce() + count
 
     def describe(self) -> dict[str, Any]:
         facts = self.facts
