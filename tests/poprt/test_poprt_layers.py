@@ -1,5 +1,6 @@
 """The layers tell a wrong graph from a right one, and quantising from computing."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -24,14 +25,17 @@ PRODUCT = {"tokens": 8, "hidden": 64, "columns": 16, "w_format": "F143", "w_scal
 CACHE = {"slots": 4, "step_length": 1, "steps": 6, "period": 3, "width": 4, "axis": 1}
 
 
-def entry_of(name, params):
+@contextlib.contextmanager
+def checking(name, params):
     layer = find_layer(name, "ipuverify")
-    row, target = Row(layer, "poprt", "float16", layer.partials[0]), open_target("emulator")
-    try:
-        check = Check(row, Case(params), target, row.limits(Tolerances.load(None)))
+    row = Row(layer, "poprt", "float16", layer.partials[0])
+    with contextlib.closing(open_target("emulator")) as target:
+        yield Check(row, Case(params), target, row.limits(Tolerances.load(None)))
+
+
+def entry_of(name, params):
+    with checking(name, params) as check:
         return attempt(check, "test")[0]
-    finally:
-        target.close()
 
 
 def attribute(**changes):
@@ -94,3 +98,20 @@ def test_the_example_in_the_manual_passes(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "2 passed" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("rms_norm", {"tokens": 4, "hidden": 64, "eps": 1e-5}),
+        ("gated_mlp", MLP),
+        ("int4_mlp", MLP),
+        ("fp8_weight_mlp", FP8_MLP),
+        ("fp8_mlp", FP8_MLP),
+    ],
+)
+def test_the_graph_gives_every_stage_by_which_a_failure_is_located(name, params):
+    with checking(name, params) as check:
+        stages = [stage.name for stage in check.row.layer.stages]
+        comparisons = list(check.compare_stages(check.execute(*stages)[0]))
+    assert {each.name: each.verdict.status for each in comparisons} == dict.fromkeys(stages, "pass")
