@@ -57,13 +57,16 @@ def verify_model(args: argparse.Namespace) -> int:
     with contextlib.closing(open_target(args.target, args)) as target:
         model = load_model(args.name)
         folder = args.ipuverify_out or new_folder(Path(RUNS))
-        record = RecordWriter(folder, command="model", model=args.name, seed=seed, tests=count)
+        start = {"command": "model", "model": args.name, "seed": seed, "tests": count}
+        record = RecordWriter(folder, reports=args.ipuverify_reports, **start)
         visit_parts(model, tokens, verify)
     _show_progress("", lasting=False)
     status = record.tally.status()
     unverified = [entry for entry in entries if entry["status"] != "pass"]
     if unverified and status == Status.VERIFIED:
-        status = Status.MISMATCH
+        # The command promises every layer, so one that overflows or is left out is no success.
+        judged = any(entry["status"] != "skipped" for entry in unverified)
+        status = Status.MISMATCH if judged else Status.DEVICE
     record.finish(status)
     layers = config.num_hidden_layers
     good = layers - len({entry["layer"] for entry in unverified} - {None})

@@ -67,7 +67,7 @@ class Errors:
         # Wilson and Hilferty's approximation of a chi-square quantile.
         spread = 2 / 9 * min(1, max(1 / self.count, shared))
         limit = self.limits.rms * (1 - spread + sigmas(1) * math.sqrt(spread)) ** 1.5
-        words = f"precision is lost: the error's RMS is {rms:.3g} times the budget's (limit {limit:.3g})"
+        words = f"the error's RMS is {rms:.3g} times the budget's (limit {limit:.3g})"
         return Finding(rms / limit, words)
 
     @cached_property

@@ -105,8 +105,8 @@ class Estimate:
     @classmethod
     def trimmed(cls, value: Array, variance: Array, samples: Array, bound: Array) -> "Estimate":
         """The inverse of `filled`."""
-        random = (variance, samples) if variance.any() else (None, None)
-        return cls(value, *random, bound if bound.any() else None)
+        kept = bound if bound.any() else None
+        return cls(value, variance, samples, kept) if variance.any() else cls(value, bound=kept)
 
 
 def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_EXPONENT = np.int64(0x7FF << 52)
+_EXPONENT: dict[int, Any] = {8: np.int64(0x7FF << 52), 4: np.int32(0xFF << 23)}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,15 @@ class Format:
         return replace(self, smallest_normal=2.0**-500, largest=np.inf, flushes=False)
 
     def ulp(self, x: Array) -> Array:
-        """The distance between neighbours at each float64 value."""
-        binade = (np.asarray(x).view(np.int64) & _EXPONENT).view(np.float64)
-        return np.maximum(binade, self.smallest_normal) * (2 * self.unit)
+        """The distance between neighbours at each value."""
+        x = np.asarray(x)
+        mask = _EXPONENT[x.itemsize]
+        binade = np.asarray(x.view(mask.dtype) & mask)
+        ulp = np.maximum(binade.view(x.dtype), self.smallest_normal, out=binade.view(x.dtype))
+        ulp *= 2 * self.unit
+        return ulp
 
-    def nearest(self, x: Array, to_integer: Any = np.rint) -> Array:
+    def nearest(self, x: Any, to_integer: Any = np.rint) -> Array:
         """Rounds once, ties to even, as if there were no largest number."""
         ulp = self.ulp(x)
         return np.where(np.isfinite(x), to_integer(x / ulp) * ulp, x)

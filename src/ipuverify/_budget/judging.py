@@ -128,7 +128,7 @@ class _Judgement:
         typical = np.sqrt(np.square(np.atleast_1d(self.magnitude)).mean(-1, keepdims=True))
         vague = self.allowed > _VAGUE * np.maximum(self.magnitude, typical)
         telling = (self.allowed > 0) | (self.magnitude > 0)
-        return 2 * np.count_nonzero(vague) > np.count_nonzero(telling)
+        return bool(2 * np.count_nonzero(vague) > np.count_nonzero(telling))
 
     def _statistics(self) -> dict[str, Finding]:
         if self.budget.estimate.samples is None:

@@ -26,7 +26,13 @@ class _Side:
 
     @cached_property
     def narrow(self) -> Array:
+        if self.x.stored is not None and self.working is np.float32:
+            return self.x.stored.detach().float().numpy()
         return self.x.value.astype(self.working, copy=False)
+
+    @cached_property
+    def wide(self) -> Array:
+        return self.x.value if self.x.stored is None else self.narrow.astype(np.float64, copy=False)
 
     @cached_property
     def squares(self) -> Array:
@@ -39,7 +45,7 @@ class _Side:
     @cached_property
     def typical(self) -> tuple[Array, Array]:
         """Each vector's mean and variance, outliers aside."""
-        some = self.x.value[..., :: -(-self.x.shape[-1] // 256)]
+        some = self.wide[..., :: -(-self.x.shape[-1] // 256)]
         distance = np.abs(some - np.median(some, -1, keepdims=True))
         usual = distance <= 6 * np.median(distance, -1, keepdims=True)
         return some.mean(-1, where=usual, keepdims=True), some.var(-1, where=usual, keepdims=True)
@@ -47,7 +53,7 @@ class _Side:
     @cached_property
     def signed(self) -> bool:
         """Whether some vector is mostly of one sign."""
-        some = np.sign(self.x.value[..., :: -(-self.x.shape[-1] // 256)])
+        some = np.sign(self.wide[..., :: -(-self.x.shape[-1] // 256)])
         return bool((np.abs(some.mean(-1)) > 0.3).any())
 
     @cached_property
@@ -69,7 +75,7 @@ def _repetition(a: _Side, b: _Side, per_pass: int) -> Array | None:
     """`summation.repetition` of the likeliest pair of vectors, for all that are like them."""
     *batch, row = np.unravel_index(a.twins.argmax(), a.twins.shape)
     column = b.twins[tuple(batch)].argmax()
-    products = a.x.value[(*batch, row)] * b.x.value[(*batch, column)]
+    products = a.wide[(*batch, row)] * b.wide[(*batch, column)]
     share = summation.repetition(np.add.reduceat(products, range(0, len(products), per_pass)))
     if not share:
         return None
@@ -78,11 +84,17 @@ def _repetition(a: _Side, b: _Side, per_pass: int) -> Array | None:
 
 
 def _accumulated(ar: Arithmetic, a: _Side, b: _Side, pieces: Array, value: Array) -> Error:
-    length, squares = a.x.shape[-1], _dot(a.squares, b.squares)
+    length, half_partials = a.x.shape[-1], ar.format == HALF and ar.lowering.partials == "float16"
+    if ar.wide is ar or half_partials or value.size * length < 2**26:
+        squares = _dot(a.squares, b.squares)
+    else:
+        # This accumulator hardly counts beside the stored result, so an upper bound will do.
+        largest = np.maximum(b.narrow.max(-1, keepdims=True), -b.narrow.min(-1, keepdims=True))
+        squares = _dot(a.squares.sum(-1, keepdims=True), np.square(largest))
     running = summation.running_square(pieces, value, squares)
-    variance = ar.wide.roundings((length - 1) * running + squares, length)
+    variance = ar.wide.roundings(((length - 1) * running + squares).astype(np.float64), length)
     accumulator, per_pass, steps = ar.wide, 1, length
-    if ar.format == HALF and ar.lowering.partials == "float16":
+    if half_partials:
         fp8 = ar.lowering.arithmetic == "ipu" and a.fits_fp8 and b.fits_fp8
         accumulator, per_pass = ar, _PER_FP8_PASS if fp8 else _PER_PASS
         steps = math.ceil(length / max(1, per_pass / ar.limits.pass_roundings))
@@ -110,7 +122,7 @@ def _accumulated(ar: Arithmetic, a: _Side, b: _Side, pieces: Array, value: Array
 
 
 def _pieces(a: _Side, b: _Side, count: int) -> Array:
-    left, right = a.x.value, b.x.value
+    left, right = a.wide, b.wide
     out = np.empty((count, *left.shape[:-1], right.shape[-2]))
     for piece, cut in zip(out, summation.cuts(left.shape[-1], count), strict=True):
         np.matmul(left[..., cut], right[..., cut].swapaxes(-1, -2), out=piece)
@@ -129,8 +141,8 @@ def _inherited(x: _Side, other: _Side, count: int) -> list[Any]:
     if x.x.bound is not None:
         # A systematic error may act as a gain or as an offset. Beyond that it knows nothing of
         # the other operand's signs, and averages out like a random one.
-        as_gain = _dot(np.copysign(x.x.bound, x.x.value), other.x.value)
-        parts[2] = np.maximum(np.abs(as_gain), np.abs(_dot(x.x.bound, other.x.value)))
+        as_gain = _dot(np.copysign(x.x.bound, x.x.value), other.wide)
+        parts[2] = np.maximum(np.abs(as_gain), np.abs(_dot(x.x.bound, other.wide)))
         parts[3] = _dot(np.square(x.x.bound), other.squares) / 3
     return parts
 
@@ -143,10 +155,11 @@ def _tile(ar: Arithmetic, a: _Side, b: _Side, count: int) -> list[Any]:
     looks = 1 if length < 16 or max(splits, default=0) >= 4 else 4
     pieces = {n: _pieces(a, b, n) for n in {*splits, max(looks, *splits, 1)}}
     value = pieces[max(pieces)].sum(0)
-    error = Error(np.zeros(value.shape))
+    pieces = {n: each.astype(a.working, copy=False) for n, each in pieces.items()}
+    error, rough = Error(np.zeros(value.shape)), value.astype(a.working, copy=False)
     for shards in splits:
-        error |= summation.between_shards(ar, pieces[shards], value)
-    error = error.then(_accumulated(ar, a, b, pieces[max(pieces)], value))
+        error |= summation.between_shards(ar, pieces[shards], rough)
+    error = error.then(_accumulated(ar, a, b, pieces[max(pieces)], rough))
     from_b = (None if p is None else p.swapaxes(-1, -2) for p in _inherited(b, a, count))
     variance, samples, bound, steps = map(total, _inherited(a, b, count), from_b)
     if a.variance is not None and b.variance is not None:

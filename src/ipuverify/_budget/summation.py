@@ -35,10 +35,10 @@ def running_square(pieces: Array, value: Array, squares: Array) -> Array:
     """The mean square of the running sum: over the real `pieces`, from either end, or in a random
     order of terms whose squares sum to `squares`.
     """
-    ends = np.cumsum(pieces[:-1], 0)
-    forward = np.einsum("i...,i...->...", ends, ends)
-    whole = np.square(value)
-    backward = forward + (len(ends) * whole - 2 * value * ends.sum(0))
+    whole, end, forward, backward = np.square(value), 0.0, 0.0, 0.0
+    for piece in pieces[:-1]:
+        end = end + piece
+        forward, backward = forward + np.square(end), backward + np.square(value - end)
     real = (np.maximum(forward, backward) + whole / 2) / len(pieces)
     return _MANTISSAS * np.maximum(real, whole / 3 + squares / 2)
 

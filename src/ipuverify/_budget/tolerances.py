@@ -79,7 +79,7 @@ def _read(path: Path) -> tuple[_Row, ...]:
     version = table.get("format", FORMAT)
     if version != FORMAT or isinstance(version, bool):
         raise UsageError(f"{path} has format {version!r}; this version reads format {FORMAT}")
-    default = _known(table.get("default", {}), _LIMITS + ("reason",), f"{path}, [default]")
+    default = _known(table.get("default", {}), (*_LIMITS, "reason"), f"{path}, [default]")
     rows = [_Row({}, _limits(default, f"{path}, [default]"))]
     entries = table.get("row", [])
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -287,6 +288,13 @@ def _attention(
     return scores.softmax(-1) @ value, torch.zeros(scores.shape[:-1])
 
 
+def _half_peak(inputs: Sequence[Any]) -> float:
+    """The largest finite float16 input. Large weights are far from the limit, and left out."""
+    halves = (x for x in _tensors(*inputs) if x.dtype == torch.float16 and 0 < x.numel() <= 2**24)
+    sizes = (np.abs(x.detach().float().numpy()) for x in halves)
+    return max((float(size.max(initial=0, where=size < np.inf)) for size in sizes), default=0.0)
+
+
 def trace(
     reference: Callable[..., Any],
     inputs: Sequence[Any],
@@ -294,7 +302,7 @@ def trace(
     limits: Limits | None = None,
 ) -> Any:
     """Returns a Budget for the reference's result, or a tuple or dict of them."""
-    tracer = _Tracer(lowering, limits or Limits())
+    tracer, given = _Tracer(lowering, limits or Limits()), _half_peak(inputs)
 
     def budgets(out: Any) -> Any:
         if isinstance(out, Mapping):
@@ -304,6 +312,8 @@ def trace(
         if not isinstance(out, Tensor):
             raise UsageError(f"the reference returned {type(out).__name__}, not a torch tensor")
         history = tracer.shadows.history(out)
+        if history:
+            history = replace(history, half_peak=max(history.half_peak, given))
         estimate = tracer.shadows.read(out if history else out.detach().clone())
         return Budget(estimate, out.dtype, history or History(), lowering)
 

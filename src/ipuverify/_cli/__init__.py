@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ipuverify
-from ipuverify._errors import DeviceError, Status, UsageError
+from ipuverify._errors import DeviceError, Status, Unavailable, UsageError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.main(args))
     except (UsageError, DeviceError) as error:
         print(f"ipuverify: {error}", file=sys.stderr)
-        return Status.USAGE if isinstance(error, UsageError) else Status.DEVICE
+        if isinstance(error, UsageError):
+            return Status.USAGE
+        return Status.NOTHING_COMPARED if isinstance(error, Unavailable) else Status.DEVICE
     except KeyboardInterrupt:
         print("ipuverify: interrupted", file=sys.stderr)
         return 130

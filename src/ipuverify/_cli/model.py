@@ -6,7 +6,7 @@ reference on its real weights and activations.
 
 import argparse
 
-from ipuverify._options import add_run_options, whole_number
+from ipuverify._options import add_run_options, add_sdk_options, whole_number
 from ipuverify._targets import TARGETS
 
 PROMPT = (
@@ -31,7 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", default="emulator", choices=TARGETS)
     add("--frontend", choices=["popxl", "poprt"], help="default: popxl")
     add("--prompt", default=PROMPT, metavar="TEXT")
-    add_run_options(add, "seed", "out", "tolerances")
+    add_run_options(add, "seed", "out", "tolerances", "reports")
+    add_sdk_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:

@@ -80,7 +80,7 @@ def power(ar: Arithmetic, base: Any, exponent: Any) -> Estimate:
         if exponent in (-2, -1, 0, 1, 2, 3, 4):
             y = through(lambda v: v**exponent, base, pole=exponent < 0)
             products = {-2: 1, 3: 1, 4: 4}.get(exponent)
-            return ar.round(y, products and ar.roundings(products * np.square(y.value)))
+            return ar.round(y, ar.roundings(products * y.value**2) if products else None)
     y = through(np.power, ar.operand(base), ar.operand(exponent))
     return ar.function(y)
 
@@ -103,7 +103,7 @@ def _with_sigmoid(ar: Arithmetic, x: Estimate, y: Estimate, gain: Any, steps: Ar
         if vanishes.any():
             y = y.loosened(np.abs(y.value) * vanishes)
     # From here up a sigmoid is a factor near 1.
-    saturated = np.count_nonzero(x.value > -np.log(16 * ar.format.unit))
+    saturated = int(np.count_nonzero(x.value > -np.log(16 * ar.format.unit)))
     return ar.function(y, steps, even=20 * saturated < x.value.size)
 
 

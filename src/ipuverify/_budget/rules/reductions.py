@@ -67,7 +67,7 @@ def prod(ar: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, **
     # The small factors may come first and underflow, and equal factors round alike.
     lowest = np.abs(y.value) / highest
     underflow = (
-        highest * ar.format.smallest_normal * (0 < lowest) * (lowest < ar.format.smallest_normal)
+        highest * ar.format.smallest_normal * (lowest > 0) * (lowest < ar.format.smallest_normal)
     )
     squares = steps * (np.square(y.value) + np.square(underflow))
     y = y.loosened(np.minimum(underflow, np.abs(y.value)) if ar.format.flushes else None)
