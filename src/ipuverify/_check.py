@@ -53,8 +53,10 @@ class Check:
             mesh=self.mesh,
             eps=self.case.params.get("eps", 1e-5),
         )
-        derive = self.row.layer.derive
-        return tensors if derive is None else {**self.call(derive, tensors), **tensors}
+        if self.row.layer.derive is None:
+            return tensors
+        derived = self.call(self.row.layer.derive, tensors)
+        return {**derived, **tensors} if self.given else {**tensors, **derived}
 
     @cached_property
     def lowering(self) -> Lowering:

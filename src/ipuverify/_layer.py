@@ -91,7 +91,7 @@ class Layer:
         mesh: returns the size of each mesh axis, outermost first.
         lowering: returns keyword arguments of `compare`, such as `shards`.
         stages: inner tensors in order, by which a failure is located.
-        derive: returns operands that are computed from the drawn ones, such as quantised weights.
+        derive: returns operands that join or replace the drawn ones, such as quantised weights.
         notes: returns further figures for the record, from the operands.
     """
 
