@@ -19,7 +19,8 @@ def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, machine=EMULATOR, 
     """One test of one row. `scale` multiplies its errors, and `last` changes its last case."""
     draw = random.Random(f"{op} {seed}")
     target = machine["target"]
-    row = dict(op=op, frontend="popxl", dtype="float16", partials="float32", target=target)
+    row = {"op": op, "frontend": "popxl", "dtype": "float16", "partials": "float32"}
+    row["target"] = target
     test = last.pop("test", f"test_{op}.py::test_it[{op}-popxl-float16-{target}]")
     made = []
     for index in range(cases):

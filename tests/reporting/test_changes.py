@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from ipuverify._options import OUT_OF_TIME
 from ipuverify._reporting.report import Report
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -87,6 +88,15 @@ def test_an_unfinished_run_is_a_regression(record, row, ipuverify):
 def test_rows_left_out_of_a_selection_have_not_vanished(record, row):
     before, after = record(row("mlp"), row("norm")), record(row("mlp"))
     assert labels(after, before, partial=True) == {"mlp": "same"}
+
+
+def test_rows_that_a_time_limit_left_out_have_not_vanished(record, row, ipuverify):
+    before = record(row("mlp"), row("norm"), row("rts"))
+    after = record(row("mlp"), row("norm", cases=1, status="skipped", message=OUT_OF_TIME))
+    status, told, _ = ipuverify("report", after, "--baseline", before)
+    assert status == 0
+    assert "--max-minutes ran out" in told
+    assert "2 of 3 rows could not be compared" in told
 
 
 @pytest.mark.parametrize("other", [{"emulated": True}, {"chip": "ipu21"}, {"target": "ipu_model"}])

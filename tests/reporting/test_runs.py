@@ -1,11 +1,15 @@
 """Real pytest runs of a small layer: their records, repeats and waivers."""
 
+import dataclasses
 import json
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
+
+from ipuverify import _check
 
 TESTS = """
 import os, signal
@@ -15,7 +19,7 @@ from ipuverify.strategies import cases, sizes
 
 @pytest.mark.layer("rms_norm")
 @pytest.mark.rows(frontend="popxl")
-@given(case=cases(tokens=sizes(8), hidden=sizes(64), eps=1e-5))
+@given(case=cases(shards=1, tokens=sizes(8), hidden=sizes(64), eps=1e-5))
 def test_norm(verify, case):
     if os.environ.get("DIE_IN") == verify.row.dtype:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -24,11 +28,18 @@ def test_norm(verify, case):
 TIGHT = '[[row]]\nop = "rms_norm"\ndtype = "float16"\nrtol = 1e-9\natol = 1e-9\nreason = "tight"\n'
 
 
-def run(folder, out, *options, **environment):
-    (folder / "test_layer.py").write_text(TESTS)
-    command = [sys.executable, "-m", "pytest", "-q", f"--ipuverify-out={out}", *options]
-    environment = {**os.environ, "IPUVERIFY_REPORTS": "text", **environment}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+@pytest.fixture
+def run(tmp_path, ipuverify, monkeypatch):
+    """In this process, which has paid for importing torch already."""
+    (tmp_path / "test_layer.py").write_text(TESTS)
+    monkeypatch.setenv("IPUVERIFY_REPORTS", "text")
+
+    def run(out, *options):
+        result = ipuverify("run", "--out", out, "test_layer.py", *options)
+        sys.modules.pop("test_layer", None)
+        return result
+
+    return run
 
 
 def cases_of(folder):
@@ -36,48 +47,49 @@ def cases_of(folder):
     return sorted((e["id"], e["figures"]["rms"]) for e in entries if e["type"] == "case")
 
 
-@pytest.fixture(scope="module")
-def first(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("project")
-    result = run(folder, "first", "--ipuverify-seed=7", "--ipuverify-examples=12")
-    assert result.returncode == 0, result.stdout
-    assert "% inconclusive" in result.stdout
-    return folder / "first"
+def test_like_repeats_the_cases_of_a_run_under_xdist_too(run, tmp_path):
+    assert run("first", "--seed=7", "--examples=12").status == 0
+    status, told, _ = run("again", "--like=first", "-n2")
+    assert status == 0, told
+    assert cases_of(tmp_path / "again") == cases_of(tmp_path / "first")
+    assert ": 2 same" in told
 
 
-def test_like_repeats_the_cases_of_a_run_under_xdist_too(first):
-    result = run(first.parent, "again", "--ipuverify-like=first", "-n2")
-    assert result.returncode == 0, result.stdout
-    assert cases_of(first.parent / "again") == cases_of(first)
-    assert ": 2 same" in result.stdout
+def test_one_row_whose_error_grows_is_flagged_though_it_passes(run, ipuverify, monkeypatch):
+    assert run("first").status == 0
+    judge = _check.judge
+
+    def with_more_error(actual, budget, limits):
+        verdict = judge(actual, budget, limits)
+        if actual.dtype != torch.float16 or not verdict.rms:
+            return verdict
+        return dataclasses.replace(verdict, rms=1.25 * verdict.rms)
+
+    monkeypatch.setattr(_check, "judge", with_more_error)
+    status, told, _ = run("again", "--like=first")
+    assert status == 1
+    assert "1 worse, 1 same" in told
+    assert "worse: rms_norm-popxl-float16-emulator" in told
+    assert ipuverify("accept", "again").status == 0
 
 
-def test_like_ends_with_status_1_on_a_regression(first, tmp_path, entries, ipuverify):
-    earlier = entries(first)
-    for entry in earlier:
-        if entry["type"] == "case" and entry["dtype"] == "float16" and entry["figures"]["rms"]:
-            entry["figures"]["rms"] /= 1.25
-    (tmp_path / "run.jsonl").write_text("".join(f"{json.dumps(entry)}\n" for entry in earlier))
-    result = run(tmp_path, "again", "--ipuverify-like=run.jsonl")
-    assert result.returncode == 1
-    assert "worse: rms_norm-popxl-float16-emulator" in result.stdout
-    assert ipuverify("accept", tmp_path / "again").status == 0
-
-
-def test_a_killed_run_leaves_what_it_had_finished(tmp_path, ipuverify, no_plots):
-    assert run(tmp_path, "killed", "--ipuverify-examples=3", DIE_IN="float16").returncode < 0
+def test_a_killed_run_leaves_what_it_had_finished(run, tmp_path, ipuverify, no_plots):
+    command = [sys.executable, "-m", "ipuverify", "run", "--out=killed", "--examples=3", "."]
+    killed = subprocess.run(command, env={**os.environ, "DIE_IN": "float16"}, capture_output=True)
+    assert killed.returncode < 0
     result = ipuverify("report", "killed")
     assert result.status == 1
     assert "1 of 2 tests did not finish" in result.out
     assert len(cases_of(tmp_path / "killed")) == 3
 
 
-def test_a_waived_failure_runs_and_is_shown(tmp_path):
+def test_a_waived_failure_runs_and_is_shown(run, tmp_path):
     (tmp_path / "tight.toml").write_text(TIGHT)
     waiver = '[[waiver]]\ncase = "*-{}-*"\nreason = "ticket 12"\nexpires = 2999-01-01\n'
     (tmp_path / "waivers.toml").write_text(waiver.format("float16") + waiver.format("float32"))
-    files = ("--ipuverify-tolerances=tight.toml", "--ipuverify-waivers=waivers.toml")
-    result = run(tmp_path, "waived", "--ipuverify-examples=8", *files)
-    assert result.returncode == 0, result.stdout
-    assert "the waiver for '*-float32-*' is stale" in result.stdout
+    options = ("--examples=8", "--tolerances=tight.toml")
+    assert run("failed", *options).status == 1
+    status, told, _ = run("waived", *options, "--waivers=waivers.toml")
+    assert status == 0, told
+    assert "the waiver for '*-float32-*' is stale" in told
     assert "ticket 12" in (tmp_path / "waived/summary.md").read_text()

@@ -48,13 +48,15 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
         return [Change(key, "not comparable", reason) for key in sorted(run.rows)]
     known = {key.machine for key in baseline.rows}
     ran, shared = set(run.machines), len(run.rows.keys() & baseline.rows.keys())
-    changes = []
+    changes, hurried = [], run.out_of_time
     for key, row in run.rows.items():
         before = baseline.rows.get(key)
         if key.machine not in known:
             changes.append(Change(key, "not comparable", f"no baseline for {key.machine.name}"))
         elif before is None or not before.judged:
             changes.append(_first_seen(key, row))
+        elif hurried and not row.judged:
+            changes.append(Change(key, "not comparable", _unjudged(row)))
         else:
             loosened = tuple(_loosened(before.limits, row.limits)) if row.limits else ()
             changes.append(replace(_compare(key, before, row, shared), loosened=loosened))
@@ -62,7 +64,7 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
         replaced = key.machine not in ran and ran - known
         if partial or replaced or not baseline.rows[key].judged:
             continue
-        if run.finished:
+        if run.finished and not hurried:
             changes.append(Change(key, "vanished", "in the baseline, and not in this run"))
         else:
             changes.append(Change(key, "not comparable", "the run ended before this row"))

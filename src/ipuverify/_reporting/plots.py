@@ -123,7 +123,7 @@ def _failures(nights: Sequence[Totals]) -> Iterator[Plot]:
     if not nights:
         return
     axes = _axes({"failures": [(night.time, night.failures) for night in nights]}, "", "failures")
-    if cut := [night.time for night in nights if not night.finished]:
+    if cut := [dates.date2num(night.time) for night in nights if not night.finished]:
         axes.plot(cut, [0] * len(cut), "x", color=_COLOURS["bad"], ms=8, label="unfinished run")
     top = max(1, *(night.failures for night in nights))
     axes.set_ylim(-0.08 * top, 1.1 * top)
@@ -203,11 +203,11 @@ def _night_axis(axes: Axes, nights: Sequence[Totals]) -> None:
     locator = dates.AutoDateLocator(minticks=3, maxticks=6)
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-    upgrades = [b.time for a, b in itertools.pairwise(nights) if b.upgrades_since(a)]
+    pairs = itertools.pairwise(nights)
+    upgrades = [dates.date2num(now.time) for before, now in pairs if now.upgrades_since(before)]
     if upgrades:
-        style = {"marker": 7, "linestyle": "", "color": _COLOURS["text"], "markersize": 6}
-        top = {"transform": axes.get_xaxis_transform(), "label": "a version changed"}
-        axes.plot(upgrades, [0.96] * len(upgrades), **style | top)
+        top, along = [0.97] * len(upgrades), axes.get_xaxis_transform()
+        axes.plot(upgrades, top, "*", c=_COLOURS["text"], ms=7, transform=along, label="upgrade")
 
 
 def _plot(axes: Axes, caption: str) -> Plot:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from ipuverify._options import OUT_OF_TIME
 from ipuverify._reporting.drift import level
 from ipuverify._reporting.reader import STATUSES, Entry, read_entries
 from ipuverify._reporting.rows import Machine, RowKey, RowResult
@@ -138,6 +139,20 @@ class Run:
 
     def cases(self, *statuses: str) -> list[tuple[RowKey, Entry]]:
         return [(key, entry) for key, entry in self.unusual if entry["status"] in statuses]
+
+    def skipped_for(self) -> dict[str, set[str]]:
+        """For each reason, the tests that it kept from running some or all of their cases."""
+        told = {entry["test"] for _, entry in self.unusual}
+        tests = [t for t in self.tests if t["outcome"] == "skipped" and t["test"] not in told]
+        reasons = defaultdict(set)
+        for entry in (*tests, *(entry for _, entry in self.cases("skipped"))):
+            reasons[(entry.get("message") or "").partition("\n")[0]].add(entry["test"])
+        return dict(reasons)
+
+    @property
+    def out_of_time(self) -> int:
+        """How many tests `--max-minutes` cut short or left out."""
+        return len(self.skipped_for().get(OUT_OF_TIME, ()))
 
     def failures(self) -> list[Entry]:
         """The failing cases, and the tests that failed without one."""

@@ -50,10 +50,14 @@ class Tally:
 
     def totals(self) -> list[str]:
         lines = []
-        lost = {entry["test"]: entry["message"] for _, entry in self.run.cases("lost")}
+        lost = {
+            case["test"]: case["message"].partition("\n")[0] for _, case in self.run.cases("lost")
+        }
         if lost:
             lines.append("lost to the device or its worker, which says nothing about the numbers:")
-            lines += [f"  {test}: {text.splitlines()[0]}" for test, text in lost.items()]
+            lines += [f"  {test}: {text}" for test, text in lost.items()]
+        reasons = sorted(self.run.skipped_for().items(), key=lambda each: -len(each[1]))
+        lines += [f"skipped in {count(len(tests), 'test')}: {why}" for why, tests in reasons[:3]]
         cases = sum(self.counts[name] for name in _COLUMNS)
         if self.status() == Status.NOTHING_COMPARED:
             lines.append("nothing was verified: no case gave a conclusive result")

@@ -22,6 +22,7 @@ from ipuverify._reporting.report import Report
 from ipuverify._reporting.run import Run
 from ipuverify._reporting.tally import Tally
 from ipuverify._reporting.waivers import Waivers
+from ipuverify._reporting.words import count
 
 _PACKAGES = ("ipuverify", "torch", "numpy", "hypothesis", "onnxruntime", "deepspeed")
 _MOST_REPLAYS = 10
@@ -125,7 +126,9 @@ class RecordWriter:
         That is `status`, unless a run that repeats another has regressed against it. A run that
         was stopped before its last test is not `complete`.
         """
-        whole = complete and not self._report.partial and not self.run.model
+        if cut := self.run.out_of_time:
+            self._warn(f"--max-minutes ran out, which cut short or left out {count(cut, 'test')}")
+        whole = complete and not (self._report.partial or self.run.model or cut)
         self._warn(*self._waivers.stale(whole=whole))
         totals = self.run.totals() | {"finished": complete, "bytes": self._file.tell()}
         end = {"time": _now(), "status": int(status), "complete": complete, "totals": totals}
