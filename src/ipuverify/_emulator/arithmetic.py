@@ -27,7 +27,9 @@ HALF_SHIFTER = np.float32(1.5 * 2**13)
 
 # Below this many elements, numpy's own slow casts beat several fast passes.
 _SMALL = 1024
-_BLOCK = 1 << 15  # elements that stay in cache over those passes
+_BLOCK = 1 << 14  # elements that stay in cache over those passes
+_SIGN_BIT = np.int32(-(1 << 31))
+_FLOOR_BITS = np.full(_BLOCK, HALF_MIN_NORMAL).view(np.int32)  # an array vectorises, a scalar not
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(HALF).astype(FLOAT)
 
 Round = Callable[[np.ndarray], np.ndarray]
@@ -65,9 +67,14 @@ def _clamp(x: np.ndarray) -> np.ndarray:
 
 
 def _round_block(x: np.ndarray) -> np.ndarray:
-    x = _clamp(x)
-    shifter = _binade(x) * HALF_SHIFTER
-    return np.copysign((x + shifter) - shifter, x)
+    if not (x.min() >= -HALF_MAX and x.max() <= HALF_MAX):
+        x = _clamp(x)
+    bits = x.view(np.int32)
+    shifter = np.maximum(bits & EXPONENT_BITS, _FLOOR_BITS[: len(x)]).view(FLOAT)
+    shifter *= HALF_SHIFTER
+    out = x + shifter
+    out -= shifter
+    return (out.view(np.int32) | (bits & _SIGN_BIT)).view(FLOAT)  # a zero keeps its sign
 
 
 def round_half(x: np.ndarray) -> np.ndarray:

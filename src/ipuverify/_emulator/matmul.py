@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from typing import Any
+
 import numpy as np
 
 from . import arithmetic
@@ -9,7 +13,8 @@ from .arithmetic import FLOAT, HALF, Fpu
 
 CHANNELS_PER_PASS = 16  # the AMP unit stores half partials once per pass
 
-_TILE = 1 << 15  # outputs that stay in cache for a whole contraction
+_TILE = 48 * 1024  # outputs that stay in the L2 cache, with their scratch, for a whole contraction
+_TILE_ROWS = 128
 # At this scale a partial sum of 32768 or more overflows the shifter, and the NaN stays.
 _TRIPWIRE = np.float32(2.0**100)
 
@@ -22,16 +27,23 @@ def _passes(fpu: Fpu, a: np.ndarray, b: np.ndarray, channels: int) -> np.ndarray
     return out
 
 
-def _fast_passes(a: np.ndarray, b: np.ndarray, channels: int) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], value: float | np.floating) -> np.ndarray:
+    """A filled array that starts on a cache line, which halves the time of a vector pass."""
+    size = math.prod(shape)
+    spare = np.full(size + 16, value, FLOAT)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + size].reshape(shape)
+
+
+def _fast_passes(a: np.ndarray, b: np.ndarray, shape: tuple[int, ...], channels: int) -> np.ndarray:
     """`_passes` under nearest rounding, in place. Not finite if a sum came near overflow."""
     a = a * _TRIPWIRE
-    out = a[..., :0] @ b[..., :0, :]
-    work = np.empty_like(out)
+    out, work = _aligned(shape, 0), _aligned(shape, 0)
     out_bits, work_bits = out.view(np.int32), work.view(np.int32)
-    floor = np.full(out.shape, arithmetic.HALF_MIN_NORMAL * _TRIPWIRE).view(np.int32)
+    floor = _aligned(shape, arithmetic.HALF_MIN_NORMAL * _TRIPWIRE).view(np.int32)
     for k in range(0, a.shape[-1], channels):
-        out += np.matmul(a[..., k : k + channels], b[..., k : k + channels, :], out=work)
-        np.bitwise_and(out_bits, arithmetic.EXPONENT_BITS, out=work_bits)
+        out += np.matmul(a[..., k : k + channels], b[..., k : k + channels, :], work)
+        np.bitwise_and(out_bits, arithmetic.EXPONENT_BITS, work_bits)
         np.maximum(work_bits, floor, out=work_bits)
         work *= arithmetic.HALF_SHIFTER
         out += work
@@ -39,28 +51,33 @@ def _fast_passes(a: np.ndarray, b: np.ndarray, channels: int) -> np.ndarray:
     return out / _TRIPWIRE
 
 
+def _tile(fpu: Fpu, a: np.ndarray, b: np.ndarray, shape: tuple[int, ...], channels: int) -> Any:
+    if fpu.noise is None and a.shape[-1] > 2 * channels:
+        out = _fast_passes(a, b, shape, channels)
+        if np.isfinite(out).all():
+            return out
+    return _passes(fpu, a, b, channels)
+
+
+def _runs(length: int, limit: int) -> list[slice]:
+    """Nearly equal runs of at most `limit`."""
+    step = -(-length // -(-length // limit))
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
 def half_partials(fpu: Fpu, a: np.ndarray, b: np.ndarray, channels: int) -> np.ndarray:
     """`a @ b`, with the running sum rounded to float16 after every `channels` products."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2], b.shape[-1]
-    if rows * columns * int(np.prod(batch)) <= _TILE:
-        if fpu.noise is None and a.shape[-1] > 2 * channels:
-            out = _fast_passes(a, b, channels)
-            if np.isfinite(out).all():
-                return out
-        return _passes(fpu, a, b, channels)
+    if math.prod(batch) * rows * columns <= _TILE:
+        return _tile(fpu, a, b, (*batch, rows, columns), channels)
+    out = np.empty((*batch, rows, columns), FLOAT)
     a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
-    if not batch:
-        axis = int(columns > rows)
-    else:
-        axis = next((i for i, n in enumerate(batch) if n > 1), len(batch) + (columns > rows))
-    if axis < len(batch):
-        halves = list(zip(np.array_split(a, 2, axis), np.array_split(b, 2, axis)))
-    elif axis == len(batch):
-        halves = [(part, b) for part in np.array_split(a, 2, -2)]
-    else:
-        halves = [(a, part) for part in np.array_split(b, 2, -1)]
-    return np.concatenate([half_partials(fpu, x, y, channels) for x, y in halves], axis)
+    bands, strips = _runs(rows, _TILE_ROWS), _runs(columns, _TILE // min(rows, _TILE_ROWS))
+    for at, strip, band in itertools.product(np.ndindex(*batch), strips, bands):
+        tile = out[at][band, strip]
+        tile[...] = _tile(fpu, a[at][band], b[at][:, strip], tile.shape, channels)
+    return out
 
 
 def matmul(

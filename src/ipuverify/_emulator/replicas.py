@@ -20,10 +20,13 @@ _COPY_LIMIT = 1 << 15
 
 
 class Value(NamedTuple):
-    """Replica r holds the widened array `rows[index[r]]`. It is never written to."""
+    """Replica r holds the widened array `rows[index[r]]`. It is never written to.
+
+    A huge float16 weight is not widened until an op reads it, a row at a time.
+    """
 
     rows: np.ndarray
-    index: tuple[int, ...]
+    index: tuple[int, ...]  # type: ignore[assignment]  # hides tuple.index
 
     def stacked(self) -> np.ndarray:
         """One row for each replica."""
@@ -32,6 +35,10 @@ class Value(NamedTuple):
 
 def _take(rows: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
     return rows if index == tuple(range(len(rows))) else rows.take(index, 0)
+
+
+def _wide(x: np.ndarray) -> np.ndarray:
+    return arithmetic.widen(x) if x.dtype == arithmetic.HALF else x
 
 
 def _number(keys: Iterable[Hashable]) -> tuple[tuple[int, ...], list[Any]]:
@@ -86,13 +93,19 @@ def _apply_collective(op: Any, call: Call, values: Sequence[Value], attributes: 
     indices = tuple(value.index for value in values)
     by_group, by_member, rows = _line_up_groups(indices, group, call.fpu.noise is not None)
     arrays = [
-        _take(value.rows, wanted).reshape(-1, group.size, *value.rows.shape[1:])
+        _wide(_take(value.rows, wanted)).reshape(-1, group.size, *value.rows.shape[1:])
         for value, wanted in zip(values, rows)
     ]
     return [
         Value(out.reshape(-1, *out.shape[2:]), by_group if out.shape[1] == 1 else by_member)
         for out in _as_list(op.compute(call, *arrays, **attributes))
     ]
+
+
+def _costly(rows: np.ndarray, distinct: int) -> bool:
+    """Whether to take turns, since giving an op all these rows at once would copy too much."""
+    copied = 1 < len(rows) < distinct or rows.dtype == arithmetic.HALF
+    return copied and rows.size > _COPY_LIMIT * len(rows)
 
 
 def apply(name: str, call: Call, values: Sequence[Value], count: int, /, **attributes: Any) -> Any:
@@ -108,14 +121,13 @@ def apply(name: str, call: Call, values: Sequence[Value], count: int, /, **attri
         indices.append(tuple(range(count)))  # equal inputs no longer give equal results
     index, rows = _line_up(tuple(indices))
     distinct = len(rows[0])
-    copied = [v for v, wanted in zip(values, rows) if 1 < len(v.rows) < len(wanted)]
-    if not noisy and any(value.rows[0].size > _COPY_LIMIT for value in copied):
-        turns = (
-            _as_list(op.compute(call, *(v.rows[i, None] for v, i in zip(values, at)), **attributes))
-            for at in zip(*rows)
-        )
+    if not noisy and any(_costly(value.rows, distinct) for value in values):
+        operands = ([_wide(v.rows[i, None]) for v, i in zip(values, at)] for at in zip(*rows))
+        turns = (_as_list(op.compute(call, *arrays, **attributes)) for arrays in operands)
         return [Value(np.concatenate(parts), index) for parts in zip(*turns)]
-    arrays = [v.rows if len(v.rows) == 1 else _take(v.rows, at) for v, at in zip(values, rows)]
+    arrays = [
+        _wide(v.rows if len(v.rows) == 1 else _take(v.rows, at)) for v, at in zip(values, rows)
+    ]
     if noisy:
         arrays = [np.broadcast_to(x, (distinct, *x.shape[1:])) for x in arrays]
     results = _as_list(op.compute(call, *arrays, **attributes))

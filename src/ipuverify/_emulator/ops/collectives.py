@@ -18,7 +18,7 @@ class Group(NamedTuple):
     size: int
 
 
-_SELECTING = {"min": np.min, "max": np.max, "and": np.all, "or": np.any}
+_SELECTING: dict[str, Any] = {"min": np.min, "max": np.max, "and": np.all, "or": np.any}
 
 
 def reduce(c: Call, x: np.ndarray, operator: str) -> np.ndarray:

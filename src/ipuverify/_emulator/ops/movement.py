@@ -95,7 +95,8 @@ def _ungather(c: Call, dy: np.ndarray, indices: np.ndarray, spec: Spec, axis: in
     indices = np.where((indices >= 0) & (indices < length), indices, length)  # to a spare row
     out = np.zeros((len(dy), *spec.shape[:axis], length + 1, *spec.shape[axis + 1 :]), dy.dtype)
     for one, at, update in zip(out, indices, dy):
-        np.add.at(one, (*(slice(None),) * axis, at), update)
+        where: Any = (*(slice(None),) * axis, at)
+        np.add.at(one, where, update)
     return c.round(np.delete(out, length, axis + 1))
 
 

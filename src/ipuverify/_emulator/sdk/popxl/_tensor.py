@@ -209,7 +209,7 @@ class Tensor:
     __and__, __rand__ = _operators("logical_and")
     __or__, __ror__ = _operators("logical_or")
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         popxl.ops.add_(self, self._ensure_tensor(other))
         return self
 

@@ -11,6 +11,9 @@ from ipuverify._emulator.replicas import Value
 from ._machine import Cell, Machine
 from .tensor import Variable
 
+# From this many elements, a float16 weight shares the host's copy and is widened at each use.
+_HUGE = 1 << 26
+
 
 def _shard_count(t: Variable) -> int:
     """Over how many members of each group the buffer's size says that `t` is sharded."""
@@ -45,7 +48,9 @@ class Weights:
         return [(grouping.assignment[r], r // stride % shards) for r in local]
 
     def _to_device(self, t: Variable) -> Value:
-        rows = arithmetic.widen(t._data.reshape(t.replica_grouping.num_groups, *t.shape))
+        rows = t._data.reshape(t.replica_grouping.num_groups, *t.shape)
+        if rows.size < _HUGE or rows.dtype != arithmetic.HALF or t._memmap_arr is not None:
+            rows = arithmetic.widen(rows)
         shards = self._shards.get(t, 1)
         if t._sharded:
             rotation = self._machine.fpu.shard_rotation(-(-t.nelms // shards))

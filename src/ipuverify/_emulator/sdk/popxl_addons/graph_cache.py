@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from typing import Any, Callable, Hashable
+from typing import Any, Callable
 
 import popxl
 from popxl.context import get_current_context
@@ -13,7 +13,7 @@ from popxl.context import get_current_context
 from .graph import BoundGraph, GraphWithNamedArgs
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     if isinstance(x, popxl.Tensor):
         return x.spec
     if isinstance(x, (BoundGraph, GraphWithNamedArgs)):

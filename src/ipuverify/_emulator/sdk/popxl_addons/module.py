@@ -49,6 +49,7 @@ class Module(popxl.Module):
     """Modules assigned as attributes nest their weights' names, and are inlined when called."""
 
     _name_scope: str | None = None
+    _sub_modules: Sequence[Module]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

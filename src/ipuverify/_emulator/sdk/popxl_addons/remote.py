@@ -50,7 +50,7 @@ def named_variable_buffers(
         raise ValueError("shard_over_dict must be a dictionary, an integer or a boolean")
     buffers = {}
     for name, f in factories.to_dict().items():
-        shards = shard_over_dict
+        shards: Any = shard_over_dict
         if isinstance(shards, Mapping):
             shards = shards.get(name)
         elif isinstance(shards, bool):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 import popxl
@@ -15,6 +15,33 @@ from popxl.utils import to_numpy
 from .dot_tree import DotTree
 from .named_replica_grouping import NamedReplicaGrouping
 from .named_tensors import NamedTensors
+
+
+class _Initialiser:
+    """A callable that knows its shape, so that nothing is drawn until a variable is made."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+
+def _draws(source: Any) -> tuple[Iterator[Any], Any]:
+    """The endless or finite draws from `source`, and a sample with their shape."""
+    if callable(source):
+        draws = (source() for _ in itertools.count())
+        if isinstance(source, _Initialiser):
+            return draws, source
+        try:
+            source()  # the SDK's trial call, which moves a random state on
+        except Exception as error:
+            raise ValueError("Passed callable via `data_iter` throws error.") from error
+    elif isinstance(source, Iterable):
+        draws = (item for item in source)
+    else:
+        raise ValueError("`data_iter` must be an iterable or callable.")
+    first = next(draws)
+    if not isinstance(first, (float, int, np.generic, Iterable)):
+        raise ValueError(f"`data_iter` must give arrays or tensors. It gave {first!r}.")
+    return itertools.chain([first], draws), first
 
 
 class VariableFactory:
@@ -29,25 +56,12 @@ class VariableFactory:
         replica_grouping: ReplicaGrouping | None = None,
         shard_over: int = 1,
     ) -> None:
-        if callable(data_iter):
-            try:
-                data_iter()
-            except Exception as error:
-                raise ValueError("Passed callable via `data_iter` throws error.") from error
-            draws = (data_iter() for _ in itertools.count())
-        elif isinstance(data_iter, Iterable):
-            draws = (item for item in data_iter)
-        else:
-            raise ValueError("`data_iter` must be an iterable or callable.")
-        first = next(draws)
-        if not isinstance(first, (float, int, np.generic, Iterable)):
-            raise ValueError(f"`data_iter` must give arrays or tensors. It gave {first!r}.")
-        self.data_iter = itertools.chain([first], draws)
+        self.data_iter, first = _draws(data_iter)
         self.name, self.by_ref = name, by_ref
         self.dtype = dtype or popxl.dtype.as_dtype(first)
         self.replica_grouping = replica_grouping or popxl.gir().replica_grouping()
         self.replica_sharded = shard_over > 1
-        self.shape, self.meta_shape = first.shape, None  # type: ignore[union-attr]
+        self.shape, self.meta_shape = first.shape, None
         if self.replica_sharded:
             assert shard_over <= self.replica_grouping.group_size
             self.shape, self.meta_shape = (math.prod(self.shape) // shard_over,), self.shape

@@ -96,6 +96,8 @@ def _connect(
             raise TypeError(f"Input {given[t]!r} could not be coerced into a tensor") from None
         if value not in gcg():
             raise ValueError(f'Parent input tensor "{value}" is not in the parent graph {gcg()}.')
+        if value._spec != t._spec:
+            raise SdkError(f"The input {value} does not match the called graph's input {t}")
         connected.append(value)
     return connected
 

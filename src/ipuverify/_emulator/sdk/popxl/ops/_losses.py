@@ -35,6 +35,7 @@ def _targets(
     """The labels one-hot, and each sample's weight in the loss."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"Not a valid reduction: {reduction}. Must be mean, sum or none")
+    labels = labels.reshape(probs.shape[:-1])
     hot = _ops.cast(_is_class(labels, probs.shape[-1], labels.rank), probs.dtype)
     weights: Tensor = constant(np.ones(labels.shape), probs.dtype)
     if ignore_index is not None:
@@ -69,5 +70,5 @@ def nll_loss_with_softmax_grad(
     """The loss, and its gradient with respect to the input of the softmax that gave `probs`."""
     hot, weights = _targets(probs, labels, ignore_index, reduction)
     weights = weights * _ops.cast(probs._ensure_tensor(loss_grad, dtypes.float32), probs.dtype)
-    gradient = (probs - hot) * weights.reshape((*labels.shape, 1))
+    gradient = (probs - hot) * weights.reshape((*weights.shape, 1))
     return nll_loss(probs, labels, ignore_index, reduction), gradient

@@ -84,7 +84,7 @@ def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
 def _slice(t: Tensor, *arguments: Any, in_place: bool) -> Tensor:
     if all(argument is None for argument in arguments[:3]):
         return t
-    lists = [a if a is None or isinstance(a, Iterable) else [a] for a in arguments]
+    lists: list[Any] = [a if a is None or isinstance(a, Iterable) else [a] for a in arguments]
     lengths = {len(a) for a in lists if a is not None}
     if len(lengths) > 1:
         raise ValueError(f"All inputs must have same length: {lists}")

@@ -219,7 +219,7 @@ def autodiff(
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     return_all_grad_graphs: bool = False,
 ) -> Any:
-    """Differentiate `graph`, which, like its calls, gains outputs for the values that its gradient needs."""
+    """Differentiate `graph`. It and its calls gain outputs for what its gradient needs."""
     known = dict(called_graphs_grad_info or {})
     provided = list(graph.outputs if grads_provided is None else grads_provided)
     required = list(graph.inputs if grads_required is None else grads_required)

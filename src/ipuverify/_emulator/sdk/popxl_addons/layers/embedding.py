@@ -1,13 +1,11 @@
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 
 from ..module import Module
-from .linear import _cut_normal
+from .linear import _CutNormal
 
 
 class Embedding(Module):
@@ -38,7 +36,7 @@ class Embedding(Module):
         return np.arange(n_shards) * Embedding.get_vocab_shard_size(vocab_size, n_shards)
 
     def build(self, indices: Tensor) -> Tensor:
-        draw = partial(_cut_normal, (self.vocab_shard_size, self.hidden_size))
+        draw = _CutNormal((self.vocab_shard_size, self.hidden_size))
         self.weight = self.add_variable_input(
             "weight", draw, self.dtype, False, self.replica_grouping
         )

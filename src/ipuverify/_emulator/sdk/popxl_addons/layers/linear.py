@@ -11,16 +11,19 @@ from popxl.utils import to_numpy
 from ..module import Module
 from ..named_tensors import NamedTensors
 from ..utils import WeightsDict
+from ..variable_factory import _Initialiser
 
 
-def _cut_normal(shape: tuple[int, ...]) -> np.ndarray:
+class _CutNormal(_Initialiser):
     """A normal of deviation 0.02, cut at two sigma. It follows numpy's global seed."""
-    values = np.random.standard_normal(shape)
-    outside = np.flatnonzero(np.abs(values) > 2)
-    while outside.size:
-        values.flat[outside] = redrawn = np.random.standard_normal(outside.size)
-        outside = outside[np.abs(redrawn) > 2]
-    return 0.02 * values
+
+    def __call__(self) -> np.ndarray:
+        values = np.random.standard_normal(self.shape)
+        outside = np.flatnonzero(np.abs(values) > 2)
+        while outside.size:
+            values.flat[outside] = redrawn = np.random.standard_normal(outside.size)
+            outside = outside[np.abs(redrawn) > 2]
+        return 0.02 * values
 
 
 class Linear(Module):
@@ -36,7 +39,7 @@ class Linear(Module):
         declare = partial(
             self.add_variable_input, dtype=x.dtype, replica_grouping=self.replica_grouping
         )
-        y = x @ declare("weight", partial(_cut_normal, (x.shape[-1], self.out_features)))
+        y = x @ declare("weight", _CutNormal((x.shape[-1], self.out_features)))
         return y + declare("bias", partial(np.zeros, self.out_features)) if self.bias else y
 
     @staticmethod

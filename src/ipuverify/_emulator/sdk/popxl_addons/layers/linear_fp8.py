@@ -10,7 +10,7 @@ from popxl import ReplicaGrouping, Tensor, ops
 from ipuverify._emulator.unimplemented import missing
 
 from ..ops import fp8_amax_scale
-from .linear import Linear, _cut_normal
+from .linear import Linear, _CutNormal
 
 
 class LinearFP8(Linear):
@@ -38,7 +38,7 @@ class LinearFP8(Linear):
         declare = partial(
             self.add_variable_input, dtype=x.dtype, replica_grouping=self.replica_grouping
         )
-        weight = declare("weight", partial(_cut_normal, (x.shape[-1], self.out_features)))
+        weight = declare("weight", _CutNormal((x.shape[-1], self.out_features)))
         operands = []
         for name, t in (("x", x), ("w", weight)):
             scale = self.aux[f"{name}_log2scale"] = self.fp8_scale(t, popxl.float8_143)
