@@ -10,7 +10,8 @@ from ipuverify._errors import DeviceError, UsageError
 from ipuverify._options import SDK_OPTIONS, add_sdk_options, as_arguments
 from ipuverify._targets import sources
 from ipuverify._targets.settings import Settings
-from ipuverify._worker import devices, survey
+from ipuverify._worker import cache, devices
+from ipuverify._worker.program import Program
 
 
 def parsed(*words):
@@ -91,21 +92,42 @@ def test_a_device_that_came_free_is_not_given_up(monkeypatch):
     assert devices.patiently(iter([None, "device"]).__next__) == "device"
 
 
-def test_each_sdk_has_its_own_cache(host, monkeypatch):
-    folders = set()
-    for version in ("3.3.0 (a/b)", "3.4.0 (a/b)"):
-        monkeypatch.setenv("POPXL_CACHE_DIR", "")
+def test_each_sdk_and_program_has_its_own_cache(host, monkeypatch):
+    def folder(version, key, theirs=""):
+        monkeypatch.setenv("POPXL_CACHE_DIR", theirs)
         monkeypatch.setenv("POPART_CACHE_DIR", "")
-        survey.use_cache(version)
-        folders.add(os.environ["POPXL_CACHE_DIR"])
-    assert folders == set(map(str, (host.folder / "cache/ipuverify/executables").iterdir()))
-    assert len(folders) == 2
+        cache.Cache(version).select(key)
+        assert os.environ.get("POPART_CACHE_DIR") == os.environ.get("POPXL_CACHE_DIR")
+        return os.environ.get("POPXL_CACHE_DIR")
+
+    ours, theirs = host.folder / "cache/ipuverify/executables", host.folder / "theirs"
+    assert folder("3.3 (a/b)", "one") == f"{ours}/3.3_a_b_/one"
+    assert folder("3.4", "two") == f"{ours}/3.4/two"
+    assert folder("3.4", "two", str(theirs)) == f"{theirs}/3.4/two"
+    assert folder("3.4", None, str(theirs)) is None
+    assert folder("3.4", "two", str(host.enable)) is None
+
+
+def test_whatever_the_sdk_leaves_out_of_its_cache_key_is_in_ours(host):
+    def key(builder="troubles:build", eps=1e-7, **options):
+        program = Program("popxl", builder, {"eps": eps}, 1, {}, ("y",), **options)
+        return sources.CacheKeys([str(host.project)]).key(program)
+
+    built_in = "ipuverify._graphs.norms:rms_norm"
+    first, ours = key(), key(built_in)
+    assert first == key()
+    keys = {first, ours, key(eps=1e-12), key(rounding="stochastic")}
+    (host.project / "config.yml").write_text("scale: 2")
+    assert len(keys | {key()}) == 5
+    assert key(built_in) == ours
+    assert key("installed.elsewhere:build") is None
 
 
 def test_the_cache_drops_its_oldest_executables(tmp_path):
-    (tmp_path / "3.4").mkdir()
-    for age, name in enumerate(["new.popef", "old.popef", "notes.txt"]):
-        (tmp_path / "3.4" / name).write_bytes(bytes(10))
-        os.utime(tmp_path / "3.4" / name, (100 - age, 100 - age))
-    survey.trim(tmp_path, 15)
-    assert {path.name for path in (tmp_path / "3.4").iterdir()} == {"new.popef", "notes.txt"}
+    for age, name in enumerate(["new/1.popef", "old/1.popef", "other/notes.txt"]):
+        path = tmp_path / "3.4" / name
+        path.parent.mkdir(parents=True)
+        path.write_bytes(bytes(10))
+        os.utime(path, (100 - age, 100 - age))
+    cache.trim(tmp_path, 15)
+    assert {path.name for path in (tmp_path / "3.4").iterdir()} == {"new", "other"}

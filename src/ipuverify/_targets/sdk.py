@@ -17,6 +17,7 @@ from ipuverify._targets.base import Target, Tensors, to_arrays, to_tensors
 from ipuverify._targets.lease import Lease
 from ipuverify._targets.link import Hung, Link
 from ipuverify._targets.settings import Settings
+from ipuverify._targets.sources import CacheKeys
 from ipuverify._worker.program import Program, pack, unpack
 
 # The first import of addons compiles C++, and a host's workers take turns at importing.
@@ -47,6 +48,7 @@ class SdkTarget(Target):
         self._link: Link | None = None
         self._program: Program | None = None
         self._ipus = 0
+        self._keys = CacheKeys(settings.sdk_source)
         shared = settings.shared_run if name == "ipu_hw" else None
         self._lease = Lease(shared) if shared else None
         self._losses: Counter[str] = Counter()
@@ -168,7 +170,8 @@ class SdkTarget(Target):
             # popxl compiles without a device, so other workers may use the IPUs meanwhile.
             self._reserve(program.replicas, lease=program.frontend != "popxl")
             self._program = program
-            self._ipus = self._ask("compile", asdict(program), self._device, self._patience)
+            key = self._keys.key(program) if self.name == "ipu_hw" else None
+            self._ipus = self._ask("compile", asdict(program), key, self._device, self._patience)
         self._reserve(self._ipus, lease=True)
         arrays = pack(to_arrays(inputs)), pack(to_arrays(weights))
         return self._ask("run", *arrays, seed, self._patience)

@@ -1,10 +1,15 @@
-"""Reads a folder of source code, to send it to another host."""
+"""Reads a folder of source code, to send it to another host or to tell when it has changed."""
 
 import os
+import re
+from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 
+import ipuverify
 from ipuverify._errors import UsageError
 from ipuverify._options import RUNS
+from ipuverify._worker.program import Program
 
 # Larger files are checkpoints and data sets, which builders do not import.
 LARGEST_FILE, LARGEST_FOLDER = 8 << 20, 256 << 20
@@ -28,6 +33,38 @@ def read_sources(root: str) -> dict[str, bytes]:
         return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+class CacheKeys:
+    """Names a program's executable by all that went into it: its parameters and its sources."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = folders
+        self._digests: dict[str, str] = {}
+
+    def key(self, program: Program) -> str | None:
+        """None where the sources are not known, so that a change to them could not be seen."""
+        package = re.split("[.:]", program.builder)[0]
+        folders = [os.path.dirname(ipuverify.__file__)]
+        if package != "ipuverify":
+            places = [Path(folder, package) for folder in self._folders]
+            if not any(place.is_dir() or place.with_suffix(".py").is_file() for place in places):
+                return None
+            folders += self._folders
+        try:
+            return _digest([program, *map(self._digest_of, folders)])
+        except UsageError:
+            return None
+
+    def _digest_of(self, folder: str) -> str:
+        if folder not in self._digests:
+            files = sorted(read_sources(folder).items())
+            self._digests[folder] = _digest([(name, sha256(data).digest()) for name, data in files])
+        return self._digests[folder]
+
+
+def _digest(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def _is_source_folder(path: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ipuverify._errors import DeviceError, Unsupported, UsageError
 from ipuverify._worker import devices
+from ipuverify._worker.cache import Cache
 from ipuverify._worker.program import Compiled, Packed, Program, compile_program, pack, unpack
 from ipuverify._worker.survey import survey
 
@@ -25,11 +26,18 @@ class Server:
 
     def survey(self, device: str) -> dict[str, Any]:
         self._facts = survey(device)
+        versions = self._facts.get("versions", {})
+        self._cache = Cache(
+            "-".join(str(versions.get(name)) for name in ("sdk", "addons", "poprt"))
+        )
         return self._facts
 
-    def compile(self, program: dict[str, Any], device: str, patience: float) -> int:
-        """Returns how many IPUs the program needs."""
+    def compile(
+        self, program: dict[str, Any], key: str | None, device: str, patience: float
+    ) -> int:
+        """Returns how many IPUs the program needs. `key` names it in the cache."""
         self.release()
+        self._cache.select(None if self._facts["emulated"] else key)
         devices.patience = patience
         self._compiled = compile_program(Program(**program), device)
         return self._compiled.ipus

@@ -1,4 +1,4 @@
-"""Loads the SDK, says what there is, and gives it an executable cache."""
+"""Loads the SDK, and says what there is."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import fcntl
 import hashlib
 import importlib
 import json
-import os
 import platform
-import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -17,9 +15,9 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from ipuverify._worker.cache import cache_home
 from ipuverify._worker.program import COMPILERS
 
-_CACHE_BYTES = 10 << 30
 # What each front end imports. Addons compiles each C++ op when its package is first imported.
 _IMPORTS = {
     "popxl": (
@@ -54,8 +52,6 @@ def survey(device: str) -> dict[str, Any]:
         "python": platform.python_version(),
         "numpy": np.__version__,
     }
-    if not emulated:
-        use_cache(f"{versions['sdk']}-{versions['addons']}")
     manager = popart.DeviceManager()
     if device == "ipu_model":
         ipus, found = None, [manager.createIpuModelDevice({"numIPUs": 1})]
@@ -81,17 +77,13 @@ def _trouble(*modules: str) -> str | None:
     return None
 
 
-def _cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ipuverify")
-
-
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
     """Keeps the workers of one host from compiling addons' ops over each other."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            _cache_home().mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(_cache_home() / "import.lock", "w"))
+            cache_home().mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(open(cache_home() / "import.lock", "w"))
             fcntl.lockf(lock, fcntl.LOCK_EX)
         yield
 
@@ -112,23 +104,3 @@ def _poprt_version() -> str:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version("poprt")
     return str(getattr(sys.modules["poprt"], "__version__", "unknown"))
-
-
-def use_cache(key: str) -> None:
-    """A folder for each SDK and addons version. The SDK never evicts, so ours is trimmed here."""
-    ours = _cache_home() / "executables"
-    theirs = os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR")
-    folder = Path(theirs or ours, re.sub(r"[^\w.+-]+", "_", key))
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        os.environ["POPXL_CACHE_DIR"] = os.environ["POPART_CACHE_DIR"] = str(folder)
-        trim(ours, _CACHE_BYTES)
-
-
-def trim(cache: Path, most_bytes: int) -> None:
-    """Deletes the executables that were used longest ago."""
-    files = [(path.stat(), path) for path in cache.glob("*/*.popef")]
-    for stat, path in sorted(files, key=lambda file: -max(file[0].st_atime, file[0].st_mtime)):
-        most_bytes -= stat.st_size
-        if most_bytes < 0:
-            path.unlink()
