@@ -1,6 +1,6 @@
 """Speed and memory on a Llama-7B MLP. Each ratio has both of its sides measured in this run.
 
-python benchmarks/speed.py [compare] [emulator] [memory] [tokens] [workers] [quick]
+python benchmarks/speed.py [memory] [compare] [emulator] [tokens] [workers] [quick]
 """
 
 import json
@@ -123,9 +123,10 @@ def measure_quick():
 
 
 MEASURES = {
+    # First, because a child's peak starts at its parent's.
+    "memory": measure_memory,
     "compare": measure_compare,
     "emulator": measure_emulator,
-    "memory": measure_memory,
     "tokens": measure_tokens,
     "workers": measure_workers,
     "quick": measure_quick,
@@ -135,6 +136,6 @@ if __name__ == "__main__":
     if not set(sys.argv[1:]) <= MEASURES.keys():
         sys.exit(__doc__)
     print("| Measure | Result | Target |\n|---|---|---|")
-    for wanted in sys.argv[1:] or MEASURES:
+    for wanted in sorted(sys.argv[1:] or MEASURES, key=list(MEASURES).index):
         for cells in MEASURES[wanted]():
             print("|", " | ".join(cells), "|", flush=True)

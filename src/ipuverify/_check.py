@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ipuverify import _memory
 from ipuverify._budget import Budget, Limits, Lowering, Verdict, judge, trace
 from ipuverify._calling import call_with, parameters
 from ipuverify._case import Case, Row
@@ -45,6 +46,8 @@ class Check:
     @cached_property
     def tensors(self) -> Tensors:
         """The whole operands, derived ones included."""
+        if not _memory.is_small(self.operands, self.mesh):
+            _memory.require(self.memory(), self.row.case_id(self.case))
         tensors = self.given or draw_operands(
             self.operands,
             dtype=self.row.dtype,
@@ -66,6 +69,13 @@ class Check:
             "rounding": self.case.rounding if self.target.arithmetic == "ipu" else "nearest",
         }
         return Lowering(**options | call_with(self.row.layer.lowering, self.row.values(self.case)))
+
+    def memory(self) -> int:
+        """About how many bytes `run` will need."""
+        reference = self.row.layer.reference or (lambda: None)
+        return _memory.estimate(
+            self.operands, self.row.dtype, self.mesh, lambda shaped: self.call(reference, shaped)
+        )
 
     def call(self, function: Callable[..., Any], tensors: Tensors) -> Any:
         """Calls one of the layer's functions with what it names."""

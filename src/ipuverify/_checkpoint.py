@@ -1,6 +1,7 @@
 """Opens a Llama-style checkpoint, and hands out each MLP and norm with the input that it got."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,8 @@ class Part:
 def _reading(name: str, what: str) -> Iterator[None]:
     """transformers has no one exception for a missing or damaged file."""
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         yield
     except Exception as error:
@@ -66,6 +69,14 @@ def tokenize(name: str, config: Any, prompt: str) -> torch.Tensor:
     if tokens.numel() > LONGEST_PROMPT:
         raise UsageError(f"the prompt has {tokens.numel()} tokens; the limit is {LONGEST_PROMPT}")
     return tokens
+
+
+def model_bytes(config: Any) -> int:
+    """The weights as they are stored, and one layer in float32."""
+    with _reading(config.name_or_path, "configuration"), torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    layer = sum(weight.numel() for weight in model.layers[:1].parameters())
+    return sum(weight.nbytes for weight in model.parameters()) + 4 * layer
 
 
 def load_model(name: str) -> Any:

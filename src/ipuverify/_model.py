@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from ipuverify import _memory
 from ipuverify._attempt import Entry, attempt, context
 from ipuverify._budget import Tolerances
 from ipuverify._case import Case, Row, rows_of
 from ipuverify._check import Check
-from ipuverify._checkpoint import Part, load_model, read_config, tokenize, visit_parts
+from ipuverify._checkpoint import Part, load_model, model_bytes, read_config, tokenize, visit_parts
 from ipuverify._errors import Status, UsageError
+from ipuverify._failure import explain, failure_text
 from ipuverify._layer import Layer
 from ipuverify._layers.mlp import GATED_MLP
 from ipuverify._layers.norms import RMS_NORM
@@ -25,6 +27,8 @@ from ipuverify._targets import open_target
 
 # One IPU-POD64.
 MOST_SHARDS = 64
+# A failure file of a checkpoint holds its weights, so only the first few are kept.
+MOST_SAVED = 3
 
 
 def verify_model(args: argparse.Namespace) -> int:
@@ -50,11 +54,19 @@ def verify_model(args: argparse.Namespace) -> int:
         _show_progress(f"[{len(entries) + 1}/{count}] {label}", lasting=row is mlp)
         given = {name: t.to(getattr(torch, args.dtype)) for name, t in part.tensors.items()}
         case = Case(sizes | own[row], "checkpoint", seed)
-        entry, _ = attempt(Check(row, case, target, row.limits(tolerances), given), label)
-        entries.append(entry | {"layer": part.layer, "part": part.name})
-        record.add(*context(row, target, row.limits(tolerances)), entries[-1])
+        check = Check(row, case, target, row.limits(tolerances), given)
+        entry, outcome = attempt(check, label)
+        entry |= {"layer": part.layer, "part": part.name}
+        if outcome and outcome.status != "pass":
+            saved = sum(each["status"] != "pass" for each in entries)
+            explain(check, outcome, entry, save=saved < MOST_SAVED)
+        record.add(*context(row, target, check.limits), entry)
+        entry.pop("replay_file", None)
+        entries.append(entry)
 
     with contextlib.closing(open_target(args.target, args)) as target:
+        largest = Check(mlp, Case(sizes | own[mlp]), target, mlp.limits(tolerances))
+        _memory.require(model_bytes(config) + largest.memory(), args.name)
         model = load_model(args.name)
         folder = args.ipuverify_out or new_folder(Path(RUNS))
         start = {"command": "model", "model": args.name, "seed": seed, "tests": count}
@@ -73,7 +85,7 @@ def verify_model(args: argparse.Namespace) -> int:
     print(f"{args.name}: {mlp.id}, {args.shards} shards, {tokens.numel()} tokens")
     print(*_by_layer(entries), sep="\n")
     for entry in unverified:
-        print(f"{entry['test']}, {entry['status']}: {entry['message']}")
+        print(f"{entry['test']}, {entry['status']}: {failure_text(entry)}")
     print(f"{good} of {layers} layers verified", *record.summary(table=False), sep="\n")
     return status
 

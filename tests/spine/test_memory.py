@@ -1,0 +1,36 @@
+import pytest
+
+from ipuverify import Case, UsageError, _memory
+from ipuverify._budget import Limits
+from ipuverify._case import Row
+from ipuverify._check import Check
+from ipuverify._layers.mlp import GATED_MLP
+from ipuverify._targets import open_target
+
+
+def mlp(**sizes):
+    row = Row(GATED_MLP, "torch", "float16", target="torch")
+    return Check(row, Case({"shards": 1, **sizes}), open_target("torch"), Limits())
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tokens": 1, "hidden": 10**6, "intermediate": 10**6},
+        # Small operands, whose product is huge.
+        {"tokens": 10**6, "hidden": 1, "intermediate": 10**6},
+    ],
+)
+def test_a_case_too_large_is_refused_with_its_estimate(sizes):
+    with pytest.raises(UsageError, match=r"gated_mlp.* needs about [\d,.]+ GB of memory, and .*"):
+        mlp(**sizes).run()
+
+
+def test_a_case_is_refused_only_when_it_does_not_fit(monkeypatch):
+    sizes = {"tokens": 2, "hidden": 8, "intermediate": 5000}
+    needed = mlp(**sizes).memory()
+    monkeypatch.setattr(_memory, "_free", lambda: needed)
+    assert mlp(**sizes).run().status == "pass"
+    monkeypatch.setattr(_memory, "_free", lambda: needed - 1)
+    with pytest.raises(UsageError):
+        mlp(**sizes).run()
