@@ -51,7 +51,7 @@ def test_each_row_gets_the_label_that_fits(record, row):
         ({}, 0, "Passed"),
         ({"scale": 0.5}, 0, "1 better"),
         ({"limits": {"rms": 1.2, "atol": 0.1}}, 0, "Passed"),
-        ({"scale": 1.25}, 1, "error up 25%"),
+        ({"scale": 1.25}, 1, "error up 25% on the same cases"),
         ({"limits": {"rms": 1.6, "atol": 0.1}}, 1, "rms 1.5 → 1.6"),
         ({"limits": {"rms": 1.5, "atol": None}}, 1, "atol 0.1 → no limit"),
         ({"cases": 1, "status": "skipped", "message": "needs 16 IPUs"}, 1, "vanished"),
@@ -92,7 +92,10 @@ def test_rows_left_out_of_a_selection_have_not_vanished(record, row):
 
 def test_rows_that_a_time_limit_left_out_have_not_vanished(record, row, ipuverify):
     before = record(row("mlp"), row("norm"), row("rts"))
-    after = record(row("mlp"), row("norm", cases=1, status="skipped", message=OUT_OF_TIME))
+    left_out = [row("rts")[-1] | {"outcome": "skipped", "message": OUT_OF_TIME}]
+    cut_short = row("norm", cases=1, status="skipped", message=OUT_OF_TIME)
+    assert labels(record(row("mlp"), cut_short), before)["rts"] == "vanished"
+    after = record(row("mlp"), cut_short, left_out)
     status, told, _ = ipuverify("report", after, "--baseline", before)
     assert status == 0
     assert "--max-minutes ran out" in told
@@ -125,9 +128,9 @@ def test_accept_keeps_a_baseline_for_each_target_and_chip(record, row, ipuverify
 
 def test_hardware_is_uncalibrated_until_a_baseline_is_accepted(record, row, ipuverify):
     run = record(row("mlp", machine=HARDWARE))
-    assert "uncalibrated" in ipuverify("report", run).out
+    assert "uncalibrated:" in ipuverify("report", run).out
     ipuverify("accept", run)
-    assert "uncalibrated" not in ipuverify("report", run).out
+    assert "uncalibrated:" not in ipuverify("report", run).out
 
 
 def test_a_bad_run_does_not_replace_the_baseline(record, row, ipuverify, tmp_path):

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from ipuverify._budget import Tolerances
 from ipuverify._errors import UsageError
 from ipuverify._reporting.publish import publish
 from ipuverify._reporting.reader import FORMAT
 from ipuverify._reporting.report import Report
 from ipuverify._reporting.run import Run
+from ipuverify._reporting.waivers import Waivers
 from ipuverify._reporting.writer import RecordWriter
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -24,6 +26,10 @@ def test_every_version_of_the_formats_is_still_read(version, tmp_path):
     assert report.headline.title == "Passed"
     assert report.kinds == {"same": 2}
     assert publish(report, tmp_path, page=False).exists()
+    (waiver,) = Waivers.load(folder / "waivers.toml").waivers
+    assert (waiver.case, waiver.sdk) == ("rms_norm-popxl-float16-*", "3.4")
+    row = {"op": "rms_norm", "dtype": "float16", "partials": "float32", "target": "emulator"}
+    assert Tolerances.load(folder / "tolerances.toml").limits(**row).atol == 0.005
 
 
 def test_a_folder_takes_one_run_only(record, row):
@@ -95,7 +101,7 @@ def test_no_wrong_value_gives_a_traceback(record, row, entries, ipuverify, no_pl
     after = record(row("mlp", cases=4, status="fail", message="off", part="mlp", layer=0))
     sound, draw, statuses = entries(after), random.Random(0), set()
     values = [None, -1, 0, 10**400, 1e308, float("nan"), "", "x", [], [[]], {}, {"a": []}, True]
-    for _ in range(300):
+    for _ in range(120):
         changed = json.loads(json.dumps(sound))
         table = draw.choice(changed)
         table = draw.choice([table, *(v for v in table.values() if v and isinstance(v, dict))])

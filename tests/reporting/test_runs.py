@@ -1,15 +1,11 @@
 """Real pytest runs of a small layer: their records, repeats and waivers."""
 
-import dataclasses
 import json
 import os
 import subprocess
 import sys
 
 import pytest
-import torch
-
-from ipuverify import _check
 
 TESTS = """
 import os, signal
@@ -24,6 +20,27 @@ def test_norm(verify, case):
     if os.environ.get("DIE_IN") == verify.row.dtype:
         os.kill(os.getpid(), signal.SIGKILL)
     verify(case)
+"""
+ROUNDS_MORE = """
+import os
+import pytest
+from hypothesis import given
+from ipuverify.strategies import cases, sizes
+
+@pytest.mark.layer("gated_mlp")
+@pytest.mark.rows(frontend="popxl", partials="float32")
+@given(case=cases(
+    shards=2, tokens=8, hidden=sizes(64), intermediate=32, distributions=["normal", "outliers"]
+))
+def test_mlp(verify, case):
+    verify(case)
+
+@pytest.fixture(autouse=True)
+def change(verify, monkeypatch):
+    from ipuverify._graphs import mlp
+    if os.path.exists("changed") and verify.row.dtype == "float32":
+        add_up = mlp.fan_in
+        monkeypatch.setattr(mlp, "fan_in", lambda x, group: add_up(x * 5 - x * 4, group))
 """
 TIGHT = '[[row]]\nop = "rms_norm"\ndtype = "float16"\nrtol = 1e-9\natol = 1e-9\nreason = "tight"\n'
 
@@ -55,21 +72,15 @@ def test_like_repeats_the_cases_of_a_run_under_xdist_too(run, tmp_path):
     assert ": 2 same" in told
 
 
-def test_one_row_whose_error_grows_is_flagged_though_it_passes(run, ipuverify, monkeypatch):
+def test_a_graph_that_rounds_more_is_flagged_in_its_row_though_it_passes(run, ipuverify, tmp_path):
+    (tmp_path / "test_layer.py").write_text(ROUNDS_MORE)
     assert run("first").status == 0
-    judge = _check.judge
-
-    def with_more_error(actual, budget, limits):
-        verdict = judge(actual, budget, limits)
-        if actual.dtype != torch.float16 or not verdict.rms:
-            return verdict
-        return dataclasses.replace(verdict, rms=1.25 * verdict.rms)
-
-    monkeypatch.setattr(_check, "judge", with_more_error)
+    (tmp_path / "changed").touch()
     status, told, _ = run("again", "--like=first")
     assert status == 1
+    assert "60 passed, 0 failed" in told
     assert "1 worse, 1 same" in told
-    assert "worse: rms_norm-popxl-float16-emulator" in told
+    assert "worse: gated_mlp-popxl-float32-emulator" in told
     assert ipuverify("accept", "again").status == 0
 
 

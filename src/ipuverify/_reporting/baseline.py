@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from ipuverify._errors import UsageError
-from ipuverify._reporting.drift import pack, unpack
 from ipuverify._reporting.files import file_name
 from ipuverify._reporting.history import latest_records
+from ipuverify._reporting.reader import check_limits
 from ipuverify._reporting.rows import Machine, RowKey, RowResult
 from ipuverify._reporting.run import Run
+from ipuverify._reporting.samples import pack, unpack
 from ipuverify._targets import SDK_TARGETS
 
 FORMAT = 1
@@ -64,7 +65,14 @@ class Baseline:
                 raise
             except OSError as error:
                 raise UsageError(f"cannot read {path}: {error.strerror}") from None
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            except (
+                ValueError,
+                KeyError,
+                TypeError,
+                AttributeError,
+                ArithmeticError,
+                RecursionError,
+            ) as error:
                 line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
                 raise UsageError(f"{path}{line}: damaged baseline; accept a run again") from None
         return baseline
@@ -82,7 +90,7 @@ class Baseline:
         for row in stored["rows"]:
             key = RowKey._make((*(str(row[name]) for name in RowKey._fields[:4]), machine))
             counts = Counter({status: int(count) for status, count in row["counts"].items()})
-            self.rows[key] = RowResult(counts, dict(row["limits"]), unpack(row["samples"]))
+            self.rows[key] = RowResult(counts, check_limits(row["limits"]), unpack(row["samples"]))
 
 
 def baseline_text(run: Run, machine: Machine) -> str:

@@ -47,7 +47,8 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
         reason = f"the baseline is of {baseline.model or 'the suites'}"
         return [Change(key, "not comparable", reason) for key in sorted(run.rows)]
     known = {key.machine for key in baseline.rows}
-    ran, shared = set(run.machines), len(run.rows.keys() & baseline.rows.keys())
+    ran, shared = set(run.machines), run.rows.keys() & baseline.rows.keys()
+    drifts = measure({key: (baseline.rows[key].samples, run.rows[key].samples) for key in shared})
     changes, hurried = [], run.out_of_time
     for key, row in run.rows.items():
         before = baseline.rows.get(key)
@@ -59,12 +60,13 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
             changes.append(Change(key, "not comparable", _unjudged(row)))
         else:
             loosened = tuple(_loosened(before.limits, row.limits)) if row.limits else ()
-            changes.append(replace(_compare(key, before, row, shared), loosened=loosened))
+            changes.append(replace(_compare(key, before, row, drifts.get(key)), loosened=loosened))
     for key in baseline.rows.keys() - run.rows.keys():
         replaced = key.machine not in ran and ran - known
         if partial or replaced or not baseline.rows[key].judged:
             continue
-        if run.finished and not hurried:
+        planned = hurried and any(key.id in test for part in run.parts for test in part.plan)
+        if run.finished and not planned:
             changes.append(Change(key, "vanished", "in the baseline, and not in this run"))
         else:
             changes.append(Change(key, "not comparable", "the run ended before this row"))
@@ -77,7 +79,7 @@ def _first_seen(key: RowKey, row: RowResult) -> Change:
     return Change(key, "new") if row.judged else Change(key, "not comparable", _unjudged(row))
 
 
-def _compare(key: RowKey, before: RowResult, row: RowResult, rows: int) -> Change:
+def _compare(key: RowKey, before: RowResult, row: RowResult, drift: Drift | None) -> Change:
     if row.failures and before.failures:
         return Change(key, "same", "still failing")
     if row.failures:
@@ -87,18 +89,25 @@ def _compare(key: RowKey, before: RowResult, row: RowResult, rows: int) -> Chang
     was, now = _conclusive(before), _conclusive(row)
     if was is not None and now is not None and now * _COLLAPSE < was:
         return Change(key, "worse", f"{now:.0%} of its cases are conclusive, down from {was:.0%}")
-    drift = measure(before.samples, row.samples, rows)
     if drift and drift.direction > 0:
-        return Change(key, "worse", f"error up {drift.ratio - 1:.0%}, and still passing", drift)
+        return Change(key, "worse", f"{_moved(drift)}, and still passing", drift)
     if before.failures and row.counts["waived"]:
         return Change(key, "same", "still failing, and now waived", drift)
     if before.failures or row.counts["fixed"] > before.counts["fixed"]:
         return Change(key, "fixed", "failed in the baseline", drift)
     if drift and drift.direction < 0:
-        return Change(key, "better", f"error down {1 - drift.ratio:.0%}", drift)
+        return Change(key, "better", _moved(drift), drift)
     if drift is None and any(sample.rms for sample in row.samples):
         return Change(key, "not comparable", "too few cases to tell")
+    if drift and drift.margin > 1:
+        noise = f"it takes a rise of {drift.threshold - 1:.0%} to count"
+        return Change(key, "same", f"{_moved(drift)}; {noise}", drift)
     return Change(key, "same", "", drift)
+
+
+def _moved(drift: Drift) -> str:
+    way, cases = "up" if drift.ratio >= 1 else "down", "the same" if drift.paired else "new"
+    return f"error {way} {abs(drift.ratio - 1):.0%} on {cases} cases"
 
 
 def _unjudged(row: RowResult) -> str:
@@ -115,9 +124,9 @@ def _loosened(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[s
     """A larger limit is looser, and one that is gone is the loosest."""
     for name, old in before.items():
         new = after.get(name)
-        if not isinstance(old, int | float):
+        if old is None:
             continue
-        if not isinstance(new, int | float):
+        if new is None:
             yield f"{name} {old:g} → no limit"
         elif new > old:
             yield f"{name} {old:g} → {new:g}"

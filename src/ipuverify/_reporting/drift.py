@@ -1,48 +1,154 @@
-"""Whether a row's error has moved by more than noise."""
+"""Whether a row's error, relative to its budget, has moved by more than noise.
+
+Both tests estimate a shift in the logarithm of the error, and hold it to Student's t.
+"""
 
 import math
-import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from ipuverify._reporting.reader import Entry
+import numpy as np
+from numpy.typing import NDArray
 
+from ipuverify._reporting.samples import Sample
+
+Array = NDArray[np.float64]
+Key = TypeVar("Key")
+
+# The chance that noise alone makes any row of a run worse.
 FALSE_ALARMS = 1e-3
 SMALLEST_CHANGE = 1.1
 
-
-class Sample(NamedTuple):
-    shape: str
-    data: str
-    rms: float
+_FEWEST, _MOST = 5, 200
+# No case counts as more than this factor from the median, so that a few cannot decide.
+_WILDEST = 2.5
+# The RMS of n elements is uncertain by about 1 / sqrt(n). From this many up, other noise is larger.
+_ELEMENTS = 200
+# Shapes this many doublings apart have little in common.
+_REACH = 4
+# How much shapes and data may matter, as multiples of the variance of noise.
+_SHARES = (1, 4, 16, 64)
 
 
 class Drift(NamedTuple):
+    """The error is `ratio` times the baseline's. Noise could explain a factor of `margin`."""
+
     ratio: float
     margin: float
     paired: bool
-    cases: int
+
+    @property
+    def threshold(self) -> float:
+        return max(self.margin, SMALLEST_CHANGE)
 
     @property
     def direction(self) -> int:
-        return 0
+        return (self.ratio > self.threshold) - (self.ratio < 1 / self.threshold)
 
 
-def sample_of(entry: Entry) -> Sample:
-    return Sample(str(zlib.crc32(b"")), entry["distribution"], entry["figures"]["rms"])
+class _Shift(NamedTuple):
+    size: float
+    error: float
+    freedom: int
+    paired: bool
 
 
-def level(samples: Sequence[Sample]) -> tuple[int, float]:
-    return len(samples), math.fsum(s.rms for s in samples) / max(1, len(samples))
+def measure(rows: Mapping[Key, tuple[Sequence[Sample], Sequence[Sample]]]) -> dict[Key, Drift]:
+    """Takes each row's samples before and after, and leaves out the rows that have too few.
+
+    The rows share FALSE_ALARMS between them. One whose figures repeat exactly takes no share.
+    """
+    shifts = {key: shift for key, samples in rows.items() if (shift := _shift(*samples))}
+    moved = sum(1 for shift in shifts.values() if shift.size or shift.error)
+    return {key: _drift(shift, moved) for key, shift in shifts.items()}
 
 
-def measure(before: Sequence[Sample], after: Sequence[Sample], rows: int) -> Drift | None:
-    return None
+def _drift(shift: _Shift, rows: int) -> Drift:
+    noise = 0.0
+    if shift.error:
+        from scipy.special import stdtrit
+
+        noise = -stdtrit(shift.freedom, FALSE_ALARMS / rows) * shift.error
+    return Drift(math.exp(min(shift.size, 20)), math.exp(min(noise, 20)), shift.paired)
 
 
-def pack(samples: Sequence[Sample]) -> list:
-    return [list(s) for s in samples]
+def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
+    old, new = ({sample.case: sample for sample in run} for run in (before, after))
+    pairs = [(old[case], sample) for case, sample in new.items() if case in old]
+    if pairs and 2 * len(pairs) >= min(len(old), len(new)):
+        return _paired(pairs)
+    typical = ([sample for sample in run.values() if sample.typical] for run in (old, new))
+    return _unpaired(*map(_thinned, typical))
 
 
-def unpack(stored: list) -> list[Sample]:
-    return [Sample(*s) for s in stored]
+def _paired(pairs: Sequence[tuple[Sample, Sample]]) -> _Shift | None:
+    """The weighted mean of each case's own change."""
+    changes = np.array([new.log - old.log for old, new in pairs])
+    if not changes.any():
+        return _Shift(0, 0, len(pairs), paired=True)
+    if len(pairs) < _FEWEST:
+        return None
+    changes, weights = _tamed(changes), 1 / _noise([new for _, new in pairs])
+    size, freedom = np.average(changes, weights=weights), len(pairs) - 1
+    variance = np.average((changes - size) ** 2, weights=weights) / freedom
+    return _Shift(float(size), math.sqrt(variance), freedom, paired=True)
+
+
+def _unpaired(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
+    """Generalised least squares, in which cases that are alike have errors that are alike.
+
+    So a run is not worse for having drawn harder cases, and Hypothesis's many small variations of
+    one case count as little more than one. How much likeness matters is fitted, by REML.
+    """
+    if min(len(before), len(after)) < _FEWEST:
+        return None
+    samples = [*before, *after]
+    logs = np.concatenate([_tamed(np.array([s.log for s in run])) for run in (before, after)])
+    later = np.arange(len(samples)) >= len(before)
+    columns = np.column_stack([np.ones(len(samples)), later, logs - logs.mean()])
+    likeness, noise, freedom = _likeness(samples), np.diag(_noise(samples)), len(samples) - 2
+    fits = []
+    for share in _SHARES:
+        covariance = share * likeness + noise
+        products = columns.T @ np.linalg.solve(covariance, columns)
+        inverse = np.linalg.inv(products[:2, :2])
+        fitted = inverse @ products[:2, 2]
+        scale = max(products[2, 2] - fitted @ products[:2, 2], 1e-12) / freedom
+        misfit = np.linalg.slogdet(covariance)[1] - np.linalg.slogdet(inverse)[1]
+        shift = _Shift(float(fitted[1]), math.sqrt(scale * inverse[1, 1]), freedom, paired=False)
+        fits.append((misfit + freedom * math.log(scale), shift))
+    return min(fits)[1]
+
+
+def _likeness(samples: Sequence[Sample]) -> Array:
+    """From 0 to 1 for each two cases: half for each thing alone, and half for all together."""
+    names = sorted({name for sample in samples for name in sample.params})
+    data = _alike([sample.distribution for sample in samples])
+    each = [data, _alike([sample.rounding for sample in samples])]
+    each += [_alike([sample.params.get(name) for sample in samples]) for name in names]
+    each = [one for one in each if one.min() < 1] or [data]
+    return (np.mean([data, *each], axis=0) + np.prod(each, axis=0)) / 2
+
+
+def _alike(values: Sequence[Any]) -> Array:
+    """Sizes are alike by their ratio, and anything else by being equal."""
+    if all(type(value) in (int, float) and 0 < value < 1e300 for value in values):
+        doublings = np.log2(np.array(values, float))
+        return np.exp(-abs(doublings[:, None] - doublings) / _REACH)
+    _, kinds = np.unique(list(map(str, values)), return_inverse=True)
+    return np.where(kinds[:, None] == kinds, 1, 0.5)
+
+
+def _noise(samples: Sequence[Sample]) -> Array:
+    return np.array([1 + _ELEMENTS / (s.elements if s.typical else 8) for s in samples])
+
+
+def _tamed(logs: Array) -> Array:
+    middle = np.median(logs)
+    return np.clip(logs, middle - math.log(_WILDEST), middle + math.log(_WILDEST))
+
+
+def _thinned(samples: Sequence[Sample]) -> list[Sample]:
+    """The fit takes the cube of their number."""
+    count = min(len(samples), _MOST)
+    return [samples[index * len(samples) // count] for index in range(count)]

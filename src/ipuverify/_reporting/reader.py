@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -126,9 +127,18 @@ def _parse(line: bytes) -> Entry:
         raise ValueError("`time` has no time zone")
     if entry["type"] == "plan" and not all(isinstance(name, str) for name in entry["tests"]):
         raise ValueError("`tests` is not a list of names")
+    if entry["type"] == "row":
+        check_limits(entry["limits"])
     if entry["type"] == "case":
         _check_case(entry)
     return entry
+
+
+def check_limits(limits: dict[str, Any]) -> dict[str, float | None]:
+    for name, limit in limits.items():
+        if not isinstance(limit, _NUMBER) or not abs(limit or 0) <= sys.float_info.max:
+            raise ValueError(f"the limit `{name[:40]}` is not a number")
+    return limits
 
 
 def _require(entry: Entry, fields: Mapping[str, Any]) -> None:

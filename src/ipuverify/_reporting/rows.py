@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ipuverify._reporting.drift import Sample, sample_of
 from ipuverify._reporting.reader import Entry
+from ipuverify._reporting.samples import Sample, sample_of
 from ipuverify._targets import SDK_TARGETS
 
 ERRORS = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "used")
@@ -44,10 +44,14 @@ class RowKey(NamedTuple):
         return f"{self.dtype}, half partials" if self.partials == "float16" else self.dtype
 
     @property
-    def name(self) -> str:
-        """As in test ids, so that `-k` takes it."""
+    def id(self) -> str:
+        """As in the names of tests, so that `-k` takes it."""
         partials = "-half_partials" * (self.partials == "float16")
-        return f"{self.op}-{self.frontend}-{self.dtype}{partials}-{self.machine.name}"
+        return f"{self.op}-{self.frontend}-{self.dtype}{partials}-{self.machine.target}"
+
+    @property
+    def name(self) -> str:
+        return self.id.removesuffix(self.machine.target) + self.machine.name
 
 
 class Extremes:

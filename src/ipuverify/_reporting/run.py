@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ipuverify._options import OUT_OF_TIME
-from ipuverify._reporting.drift import level
 from ipuverify._reporting.reader import STATUSES, Entry, read_entries
 from ipuverify._reporting.rows import Machine, RowKey, RowResult
+from ipuverify._reporting.samples import level
 from ipuverify._reporting.words import count
 
 
