@@ -27,7 +27,13 @@ class Comparison:
     replicas: torch.Tensor | None
 
     def __str__(self) -> str:
-        text, index = str(self.verdict), self.verdict.worst_index
+        lines, index = str(self.verdict).splitlines(), self.verdict.worst_index
+        # A gross fault fails nearly every check, and the diagnosis says more than their figures.
+        others = [line for line in lines if line.startswith("  also:")]
+        if len(others) > 1:
+            lines = [line for line in lines if line not in others]
+            lines.insert(1, f"  over:  the limits of the checks {', '.join(self.verdict.failed)}")
+        text = "\n".join(lines)
         if self.replicas is None or index is None:
             return text
         replica = int(self.replicas[self.worst][index])

@@ -15,6 +15,7 @@ from ipuverify import _targets, suites
 from ipuverify._budget import Tolerances
 from ipuverify._case import Row
 from ipuverify._errors import Mismatch, UsageError
+from ipuverify._failure import explain, failure_text
 from ipuverify._options import SDK_OPTIONS, as_arguments
 from ipuverify._profiles import PROFILES
 from ipuverify._reporting.waivers import Waivers
@@ -70,14 +71,14 @@ class Running:
             ),
         )
         if hypothesis.is_hypothesis_test(request.function):
-            self._set_search(request.function, verifier)
+            self.set_search(request.function, verifier)
         _targets.running = target
         yield verifier
         _targets.running = None
         target.close()
         del request.node.stash[VERIFIER]
 
-    def _set_search(self, test: Any, verifier: Verifier) -> None:
+    def set_search(self, test: Any, verifier: Verifier) -> None:
         """Applies the run's profile and seed to this test alone, and not to the project's others.
 
         Hypothesis can decorate a test only once, so its attributes are set here for each row.
@@ -129,7 +130,9 @@ class Running:
         entry["rerun"] = self._rerun(item, verifier.row)
         if finding := item.get_closest_marker("finding"):
             entry |= {"status": "known", "reason": finding.args[0]}
-        return f"{entry['id']}: {entry['message']}\n  rerun: {entry['rerun']}"
+        else:
+            explain(verifier.failure.check, verifier.failure.outcome, entry)
+        return failure_text(entry)
 
     def _rerun(self, item: pytest.Item, row: Row) -> str:
         ours = self.options.ipuverify_suites and _is_built_in(item)
