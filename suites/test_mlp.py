@@ -4,7 +4,7 @@ from hypothesis import given
 from ipuverify.strategies import cases, meshes, multiples, sizes, widths
 
 
-@pytest.mark.layer("gated_mlp", "gated_mlp_gradient")
+@pytest.mark.layer("gated_mlp", "gated_mlp_gradient", "row_parallel_linear")
 @given(case=cases(meshes(), tokens=sizes(12), hidden=widths(), intermediate=multiples("shards")))
 def test_sharding_does_not_change_the_mlp(verify, case):
     verify(case)

@@ -7,7 +7,7 @@ from ipuverify.strategies import cases, epsilons, meshes, multiples, sizes, widt
 ROWS = {"tokens": sizes(12), "eps": epsilons()}
 
 
-@pytest.mark.layer("rms_norm", "rms_norm_gradient")
+@pytest.mark.layer("rms_norm", "rms_norm_gradient", "gemma_norm")
 @given(case=cases(meshes(), hidden=widths(), **ROWS))
 def test_every_replica_has_the_rms_norm_of_its_rows(verify, case):
     verify(case)

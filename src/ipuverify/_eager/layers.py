@@ -70,6 +70,11 @@ def gated_mlp(
     return _run(partial(mlp_stages, shards=shards), x, dy, weights, shards)
 
 
+def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor, shards: int) -> Tensors:
+    partial = x @ held(weight, len(x), (shards, 1)).mT
+    return {"partial": partial, "y": summed(partial, shards) + bias}
+
+
 def _local_norm(norm: Callable[..., Tensor], eps: float, x: Tensor, **weights: Tensor) -> Tensors:
     each = zip(x, *weights.values(), strict=True)
     return {"y": torch.stack([norm(rows, x.shape[-1:], *own, eps) for rows, *own in each])}
@@ -78,6 +83,10 @@ def _local_norm(norm: Callable[..., Tensor], eps: float, x: Tensor, **weights: T
 def rms_norm(x: Tensor, gain: Tensor, eps: float, shards: int, dy: Tensor | None = None) -> Tensors:
     layer = partial(_local_norm, functional.rms_norm, eps)
     return _run(layer, x, dy, {"gain": held(gain, len(x))}, shards)
+
+
+def gemma_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], 1 + gain.float(), eps).to(x.dtype)
 
 
 def layer_norm(

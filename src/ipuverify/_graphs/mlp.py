@@ -1,7 +1,8 @@
-"""The gated MLP, with gate and up cut by columns and down by rows."""
+"""The gated MLP, with gate and up cut by columns and down by rows, and a row-parallel linear."""
 
 from __future__ import annotations
 
+import numpy as np
 import popxl
 from popxl import ops
 from popxl_addons.array_munging import shard2D
@@ -16,7 +17,7 @@ from popxl_addons.ops.replicated_strided_collectives import (
 )
 
 from ipuverify._graphs.modules import Call, LayerModule
-from ipuverify._graphs.weights import Built, grouping, per_group
+from ipuverify._graphs.weights import Built, cut, grouping, per_group
 from ipuverify._worker.program import Arrays
 
 
@@ -74,3 +75,30 @@ def gated_mlp(
     x: popxl.Tensor, dy: popxl.Tensor | None = None, *, hidden: int, intermediate: int, shards: int
 ) -> Built:
     return Call(GatedMLP(hidden, intermediate, shards), x).run(dy, shards)
+
+
+class RowParallelLinear(LayerModule):
+    """x and the weight are cut along the contraction. Every shard has the whole bias."""
+
+    STAGES = ("y", "partial")
+
+    def __init__(self, hidden: int, shards: int) -> None:
+        super().__init__()
+        self.group = grouping(1, shards)
+        self.down = Linear(hidden, bias=False, replica_grouping=self.group.transpose())
+
+    def combine(self, partial: popxl.Tensor, bias: popxl.Tensor) -> popxl.Tensor:
+        return fan_in(partial, self.group) + bias
+
+    def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        partial = self.down(x)
+        bias = self.add_variable_input("bias", lambda: np.zeros(partial.shape[-1]), x.dtype)
+        return self.combine(partial, bias), partial
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        pieces = cut(weights["weight"].T, self.group.group_size, 0)
+        return {"down.weight": pieces, "bias": weights["bias"]}
+
+
+def row_parallel_linear(x: popxl.Tensor, *, hidden: int, shards: int) -> Built:
+    return Call(RowParallelLinear(hidden, shards), x).run(None, shards)

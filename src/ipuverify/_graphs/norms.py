@@ -36,16 +36,28 @@ class Norm(LayerModule):
 class RMSNorm(Norm):
     STAGES = ("y", "mean_square", "normed")
 
+    def mean_square(self, wide: popxl.Tensor) -> popxl.Tensor:
+        local = ops.mean(wide * wide, -1, keepdims=True)
+        if self.group.group_size == 1:
+            return local
+        # Each shard makes its own use of the result, so the gradient is summed as well.
+        return replicated_all_reduce(local, group=self.group) / self.group.group_size
+
+    def normalise(self, wide: popxl.Tensor, mean_square: popxl.Tensor) -> popxl.Tensor:
+        return wide / ops.sqrt(mean_square + self.eps)
+
     def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
         # In float16 the squares would overflow from 256 up, and epsilon could round to zero.
         wide = ops.cast(x, popxl.float32)
-        mean_square = ops.mean(wide * wide, -1, keepdims=True)
-        if self.group.group_size > 1:
-            # Each shard makes its own use of the result, so the gradient is summed as well.
-            total = replicated_all_reduce(mean_square, group=self.group)
-            mean_square = total / self.group.group_size
-        normed = ops.cast(wide / ops.sqrt(mean_square + self.eps), x.dtype)
+        mean_square = self.mean_square(wide)
+        normed = ops.cast(self.normalise(wide, mean_square), x.dtype)
         return normed * self.parameter("gain", x), mean_square, normed
+
+
+class GemmaNorm(RMSNorm):
+    def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        wide, gain = (ops.cast(t, popxl.float32) for t in (x, self.parameter("gain", x)))
+        return (ops.cast(self.normalise(wide, self.mean_square(wide)) * (gain + 1), x.dtype),)
 
 
 class LayerNorm(Norm):
@@ -74,6 +86,10 @@ def use_stable_norm(stable: bool) -> None:
 
 def rms_norm(x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, shards: int) -> Built:
     return Call(RMSNorm(eps), x).run(dy, shards)
+
+
+def gemma_norm(x: popxl.Tensor, *, eps: float) -> Built:
+    return Call(GemmaNorm(eps), x).run(None, 1)
 
 
 def layer_norm(

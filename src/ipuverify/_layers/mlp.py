@@ -1,11 +1,11 @@
-"""The tensor-parallel gated MLP."""
+"""The tensor-parallel gated MLP, and a row-parallel linear layer with a bias."""
 
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from ipuverify._layer import Layer, Operand, Stage, token_rows
 from ipuverify._placement import Split
-from ipuverify.references.mlp import gated_mlp
+from ipuverify.references.mlp import biased_linear, gated_mlp
 
 COLUMNS = Split("data_parallel", "shards")
 PER_SHARD = Split("shards", "data_parallel", stacked=1)
@@ -54,4 +54,31 @@ GATED_MLP = Layer(
     },
     partials=("float32", "float16"),
     stages=MLP_STAGES,
+)
+
+
+def _linear_operands(
+    tokens: int, hidden: int, intermediate: int, data_parallel: int = 1
+) -> dict[str, Operand]:
+    rows = (data_parallel * tokens, intermediate)
+    return {
+        "x": Operand(rows, split=COLUMNS, peak=lambda top: top / 16),
+        "weight": mlp_weights(hidden, intermediate)["down"],
+        "bias": Operand((hidden,), "bias"),
+    }
+
+
+ROW_PARALLEL_LINEAR = Layer(
+    "row_parallel_linear",
+    reference=biased_linear,
+    operands=_linear_operands,
+    graphs={
+        "popxl": "ipuverify._graphs.mlp:row_parallel_linear",
+        "torch": "ipuverify._eager.layers:row_parallel_linear",
+    },
+    partials=("float32", "float16"),
+    stages=(
+        Stage("partial", lambda x, weight, shards: partial_sums(x, weight, shards), PER_SHARD),
+        Stage("y", lambda partial, bias: partial.sum(0) + bias, summed=True),
+    ),
 )

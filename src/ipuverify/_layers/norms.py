@@ -8,7 +8,7 @@ from torch import Tensor
 from ipuverify._layer import Layer, Operand, Stage, token_rows
 from ipuverify._placement import Split
 from ipuverify.references import poprt
-from ipuverify.references.norms import layer_norm, rms_norm
+from ipuverify.references.norms import gemma_norm, layer_norm, rms_norm
 
 
 def rms_operands(tokens: int, hidden: int, data_parallel: int = 1) -> dict[str, Operand]:
@@ -43,6 +43,17 @@ RMS_NORM = Layer(
     },
     lowering=lambda: {"shards": 1},
     stages=RMS_STAGES,
+)
+
+GEMMA_NORM = Layer(
+    "gemma_norm",
+    reference=gemma_norm,
+    operands=rms_operands,
+    graphs={
+        "popxl": "ipuverify._graphs.norms:gemma_norm",
+        "torch": "ipuverify._eager.layers:gemma_norm",
+    },
+    lowering=lambda: {"shards": 1},
 )
 
 
