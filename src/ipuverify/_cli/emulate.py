@@ -9,10 +9,10 @@ import shutil
 import subprocess
 import sys
 
-from ipuverify._emulator import environment
+from ipuverify._emulator import IPUS_VARIABLE, environment, whole_number_setting
 from ipuverify._errors import UsageError
 
-_PROBE = "import sys, numpy; sys.exit(sys.version_info < (3, 8))"
+_PROBE = "import sys, numpy; print(sys.version_info >= (3, 8))"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +41,11 @@ def _interpreter(name: str | None) -> str:
     if path is None:
         raise UsageError(f"--python {name}: no such executable")
     try:
-        subprocess.run(
-            [path, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, check=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        raise UsageError(f"--python {name}: not Python 3.8 or later with numpy installed") from None
+        probe = subprocess.run([path, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise UsageError(f"--python {name}: {error.strerror}") from None
+    if b"True" not in probe.stdout.splitlines():
+        raise UsageError(f"--python {name}: not Python 3.8 or later with numpy installed")
     return path
 
 
@@ -63,6 +63,10 @@ def _program(module: list[str] | None, script: list[str]) -> list[str]:
 def main(args: argparse.Namespace) -> int:
     if args.seed is not None and args.seed < 0:
         raise UsageError(f"--seed must be 0 or more, not {args.seed}")
+    try:
+        whole_number_setting(IPUS_VARIABLE)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     program = _program(args.module, args.script)
     command = [_interpreter(args.python), *program]
     with subprocess.Popen(command, env={**os.environ, **environment(args.seed)}) as child:

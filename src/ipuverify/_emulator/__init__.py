@@ -48,17 +48,16 @@ def whole_number_setting(variable: str) -> int | None:
     return int(text) if text else None
 
 
-_seed = whole_number_setting(SEED_VARIABLE)
+_chosen_seed: list[int | None] = []  # empty until `set_seed` overrules the environment
 
 
 def set_seed(seed: int | None) -> None:
     """Choose the unpromised orders and the rounding noise of later runs. None is natural order."""
-    global _seed
-    _seed = None if seed is None else int(seed)
+    _chosen_seed[:] = [None if seed is None else int(seed)]
 
 
 def get_seed() -> int | None:
-    return _seed
+    return _chosen_seed[0] if _chosen_seed else whole_number_setting(SEED_VARIABLE)
 
 
 def activate() -> None:

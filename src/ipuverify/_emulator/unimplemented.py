@@ -31,6 +31,7 @@ NAMES = {
     "popxl_addons.layers": "Conv2D",
     "popxl_addons.layers.conv": "Conv2D",
     "popxl_addons.layers.linear_gq": f"LinearGQ {_QUANTISING}",
+    "popxl_addons.named_tensors": "print_named_tensors",
     "popxl_addons.ops.cross_entropy_sharded_wr_loss": "cross_entropy_sharded_wr_loss",
     "popxl_addons.ops.fp8_mse_scale": "fp8_mse_scale",
     "popxl_addons.ops.fp8_utils": "float8_143_def float8_152_def",
@@ -39,9 +40,13 @@ NAMES = {
     "popxl_addons.ops.static_sparse_ops": "dense_const_sparse_matmul random_sparse",
     "popxl_addons.performance_utils": _FLOPS,
     "popxl_addons.route_tensor": _ROUTING,
+    "popxl_addons.task_session": "initialise_memmap_dir_from_checkpoint write_variables_pb",
+    "popxl_addons.transforms.autodiff": "remap_grad_info",
     "popxl_addons.transforms": f"{_BATCHES} pipelined_execution",
-    "popxl_addons.transforms.batch_serialisation": f"{_BATCHES} RemoteBufferAndOffset",
+    "popxl_addons.transforms.batch_serialisation": f"{_BATCHES} BatchSerialResult "
+    "RemoteBufferAndOffset",
     "popxl_addons.transforms.pipelining": "pipelined_execution",
+    "popxl_addons.transforms.recomputation": "add_recompute_inputs",
     "popxl_addons.transforms.repeat_graph": "repeat_graph",
 }
 

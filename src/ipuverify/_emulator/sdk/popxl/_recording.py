@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 from ipuverify._emulator import SdkError
 from ipuverify._emulator.ops import OPS, Spec
@@ -41,13 +41,17 @@ def check_inputs(inputs: Sequence[Tensor], *, placed: bool = True) -> None:
         if t._graph is not graph:
             raise ValueError(f"The input tensor `{t.id}` is not in the current Graph {graph.name}.")
     if placed and len(inputs) > 1:
-        for what, places in (
-            ("IPUs", {t._ipu for t in inputs}),
-            ("tile sets", {t._tile_set for t in inputs}),
-        ):
-            if len(places - {None}) > 1:
-                names = " and ".join(f"`{t.name}`" for t in inputs)
-                raise ValueError(f"The input tensors {names} are located on different {what}.")
+        check_places(inputs, (t.name for t in inputs))
+
+
+def check_places(inputs: Sequence[Tensor], names: Iterable[str]) -> None:
+    for what, places in (
+        ("IPUs", {t._ipu for t in inputs}),
+        ("tile sets", {t._tile_set for t in inputs}),
+    ):
+        if len(places - {None}) > 1:
+            listed = " and ".join(f"`{name}`" for name in names)
+            raise ValueError(f"The input tensors {listed} are located on different {what}.")
 
 
 def record(

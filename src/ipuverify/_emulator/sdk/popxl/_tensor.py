@@ -112,7 +112,7 @@ class Tensor:
 
     @property
     def dtype(self) -> dtypes.dtype:
-        return dtypes._BY_NUMPY[self._spec.dtype]
+        return dtypes._NP_TO_POPXL[self._spec.dtype]
 
     @property
     def shape(self) -> tuple[int, ...]:

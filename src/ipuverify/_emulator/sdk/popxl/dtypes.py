@@ -16,7 +16,7 @@ np_dtype_float8_143 = fp8.F143
 np_dtype_float8_152 = fp8.F152
 
 _BY_NAME: dict[str, dtype] = {}
-_BY_NUMPY: dict[np.dtype, dtype] = {}
+_NP_TO_POPXL: dict[np.dtype, dtype] = {}
 _NOT_IN_TORCH = ("uint16", "uint32", "uint64", "float8_143", "float8_152")
 
 
@@ -61,13 +61,13 @@ class dtype:
         )
         if isinstance(kind, dtype):
             return kind
-        if kind is int or kind is builtins.float:
-            return int32 if kind is int else float32
+        if kind is builtins.float:
+            return float32
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(kind, torch.dtype):
             kind = str(kind).partition(".")[2]
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            return _BY_NAME[kind] if kind in _BY_NAME else _BY_NUMPY[np.dtype(kind)]
+            return _BY_NAME[kind] if kind in _BY_NAME else _NP_TO_POPXL[np.dtype(kind)]
         raise ValueError(
             f"There is not a `popxl.dtype` that is compatible with value: {type_value}, "
             f"type: {type(type_value)}."
@@ -92,7 +92,7 @@ class dtype:
 def _define(name: str, numpy: np.dtype | None = None) -> dtype:
     self = object.__new__(dtype)
     self._name, self._numpy = name, np.dtype(name) if numpy is None else numpy
-    _BY_NAME[name] = _BY_NUMPY[self._numpy] = self
+    _BY_NAME[name] = _NP_TO_POPXL[self._numpy] = self
     return self
 
 
@@ -112,3 +112,10 @@ float = float32 = _define("float32")
 double = float64 = _define("float64")
 complex64 = _define("complex64")
 complex128 = _define("complex128")
+
+
+def __getattr__(name: str) -> dict[Any, dtype]:
+    """The table of torch's dtypes is made on request, since torch is optional."""
+    if name != "_PT_TO_POPXL":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return {kind.as_torch(): kind for kind in _BY_NAME.values() if kind.name not in _NOT_IN_TORCH}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import sys
 from typing import Any, Iterable, Mapping
 
 import numpy as np
@@ -30,8 +31,8 @@ class Session:
                 os.environ.get("POPXL_OFFLINE_DEVICE", device_desc), count
             )
         self._device: popart.DeviceInfo = device_desc
-        simulated = self._device.type in (popart.DeviceType.Cpu, popart.DeviceType.IpuModel)
-        self._machine = Machine(ir, hardware=not simulated)
+        self._compiled_for = _target(self._device)
+        self._machine = Machine(ir, hardware=self._compiled_for[0] == popart.DeviceType.Ipu)
         self._weights = Weights(self._machine)
         ir._prepared = True
         self._inputs, self._outputs = ir.get_all_h2d_streams(), ir.get_all_d2h_streams()
@@ -45,6 +46,9 @@ class Session:
         if not ipus:
             raise RuntimeError(f"The Ir {self.ir.id} has no graphs. Add operations to it.")
         return 1 << ((max(ipus) + 1) * self.ir.instance_replication_factor - 1).bit_length()
+
+    def _set_device(self, device: popart.DeviceInfo) -> None:
+        self._device = device
 
     @property
     def ir(self) -> Ir:
@@ -87,7 +91,10 @@ class Session:
 
     def weights_from_host(self) -> None:
         self._require_device()
+        if _target(self._device) != self._compiled_for:
+            raise SdkError(f"The program was compiled for another kind of device: {self._device}")
         self._weights.upload()
+        _log(f"Writing weights from host, {len(self.ir.main_graph.variables)} in all.")
         self._in_sync = True
 
     def weights_to_host(self) -> None:
@@ -95,6 +102,7 @@ class Session:
             raise Exception("Weights cannot go to the host: the `ir` contains a read-only memmap.")
         self._require_device()
         self._weights.download()
+        _log("Writing weights to host complete.")
         self._in_sync = True
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
@@ -225,6 +233,18 @@ class Session:
                 t._data = np.array(data, order="C")
         if self.is_attached:
             self.weights_from_host()
+
+
+def _target(device: popart.DeviceInfo) -> tuple[popart.DeviceType, int]:
+    """What a compiled program is tied to. An offline IPU stands for a real one."""
+    offline = device.type == popart.DeviceType.OfflineIpu
+    return popart.DeviceType.Ipu if offline else device.type, device.numIpus
+
+
+def _log(message: str) -> None:
+    """PopART's log is the only sign of when weights move."""
+    if os.environ.get("POPART_LOG_LEVEL") in ("DEBUG", "TRACE"):
+        print(f"popart:devicex (emulated) {message}", file=sys.stderr)
 
 
 def _reads_every_replica(t: Variable) -> bool:

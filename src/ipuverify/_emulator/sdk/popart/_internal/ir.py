@@ -1,4 +1,4 @@
-"""Beyond patterns and groupings, every name here can be imported and raises when used."""
+"""Beyond the few defined, every name here can be imported and raises when used."""
 
 import enum as _enum
 import types as _types
@@ -8,6 +8,7 @@ from ipuverify._emulator.ops.collectives import Group as _Group
 from ipuverify._emulator.unimplemented import missing as _missing
 
 ReplicaGrouping = _Group
+TensorType = _enum.Enum("TensorType", "ActGrad Const Stream Unknown Variable N")
 patterns = _types.SimpleNamespace(
     Patterns=lambda level: _types.SimpleNamespace(level=level),
     PatternsLevel=_enum.Enum("PatternsLevel", "NoPatterns Minimal Default All"),

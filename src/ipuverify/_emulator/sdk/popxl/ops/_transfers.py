@@ -78,7 +78,9 @@ def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
 
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     if source is None and t._ipu is None:
-        raise ValueError(f'Could not infer the ipu for Tensor to be copied "{t}". Give `source`.')
+        raise ValueError(
+            f'Could not infer the ipu for Tensor to be copied "{t}". Please specify `source`.'
+        )
     t._ipu = t._ipu if source is None else source
     out = emit("identity", t)
     out._ipu = out._producer.ipu = destination

@@ -69,7 +69,9 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
 def _permutation(t: Tensor, permutation: Iterable[int] | None) -> tuple[int, ...]:
     axes = tuple(reversed(range(t.rank)) if permutation is None else permutation)
     if any(axis >= t.rank for axis in axes):
-        raise ValueError(f"Values in permutation must be less than the tensor's rank {t.rank}.")
+        raise ValueError(
+            f"Values in permutation must be less than the tensor's rank {t.rank}, unlike {axes}."
+        )
     return axes
 
 

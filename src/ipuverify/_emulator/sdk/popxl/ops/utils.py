@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .. import dtypes
-from .._recording import check_inputs, emit
+from .._recording import check_places, emit
 from ..tensor import Tensor
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def check_in_graph(graph: Graph, *args: None, **tensors: Tensor) -> None:
 
 
 def check_tensor_ipu_and_tile_set(*args: None, **tensors: Tensor) -> None:
-    check_inputs(list(tensors.values()))
+    check_places(list(tensors.values()), tensors)
 
 
 def handle_negative_axis(t: Tensor, axis: int) -> int:
