@@ -14,7 +14,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -54,13 +53,13 @@ def copy_night(source: Path, folder: Path, night: int) -> None:
 
 
 def measure(arguments: list[Path | str]) -> tuple[float, int]:
-    """The seconds and the peak bytes of one `ipuverify report`."""
-    began = time.perf_counter()
+    """The CPU seconds and the peak bytes of one `ipuverify report`."""
     command = [sys.executable, "-m", "ipuverify", "report", *arguments]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit(f"the report ended with status {os.waitstatus_to_exitcode(status)}")
-    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = usage.ru_utime + usage.ru_stime
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def prepare(work: Path, run: Path, nights: int, scale: int) -> None:
@@ -85,7 +84,7 @@ def main() -> int:
         with ProcessPoolExecutor(1) as pool:
             pool.submit(prepare, work, args.run, args.nights, args.scale).result()
         runs = sorted((work / "runs").iterdir())
-        print("nights  records (MB)  seconds  memory (MB)  page (MB)")
+        print("nights  records (MB)  CPU (s)  memory (MB)  page (MB)")
         for nights in (args.nights // 8, args.nights // 4, args.nights // 2, args.nights):
             options = ["--baselines", work / "baselines", "--out", work]
             seconds, memory = measure([*runs[-nights:], *options])

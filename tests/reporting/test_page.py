@@ -56,11 +56,13 @@ def test_the_page_works_offline_at_any_width_in_light_and_dark(published, browse
 
         assert page.inner_text("h1") == "✗ Failed"
         assert page.locator("img, script").count() == 0
+        assert page.inner_text("pre") == f"{SHOWN}\n  {SHOWN}"
         assert page.inner_text("pre.command") == SHOWN
         assert SHOWN in page.inner_text("#failures + h3")
-        assert page.locator("figure svg").count() == 7
+        assert page.locator("figure svg").count() == 5
         assert page.locator("svg text", has_text="<img src=x").count() == 3
         assert page.inner_text(".heat .failed") == "✗ fail"
+        assert page.inner_text(".heat .regressed").startswith("▲")
 
         page.eval_on_selector_all("details", "all => all.forEach(one => one.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -133,6 +133,8 @@ def test_replay_files_stay_in_the_folder_and_keep_apart(record, row, entries):
     paths = [run / entry["replay"] for entry in entries(run) if entry["type"] == "case"]
     assert [path.read_text() for path in paths] == ["mlp", "norm"]
     assert {path.parent for path in paths} == {run / "failures"}
+    summary = publish(Report.read([run]), run, page=False).read_text()
+    assert f"ipuverify replay {paths[0]}" in summary
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ipuverify._reporting.heat import heat_maps
 from ipuverify._reporting.run import Run
 from ipuverify._reporting.takeaway import tolerances_csv
 from ipuverify._reporting.tally import Tally
@@ -47,6 +48,14 @@ def test_the_closing_table_stays_short_and_keeps_the_failures(record, row):
 def test_the_exit_status_follows_the_cases(record, row, statuses, expected):
     run = record(*(row(status, cases=1, status=status, message="why") for status in statuses))
     assert Tally(read(run)).status() == expected
+
+
+def test_sizes_between_powers_of_two_share_a_cell_of_the_heat_map(record, row):
+    sizes = (1, 3, 4, 5, 7, 64)
+    run = read(record(*(row(f"op{n}", cases=1, group_size=n) for n in sizes)))
+    _, groupings = heat_maps(run, run.machines[0], regressed=())
+    cases = {str(size): cell.cases for (size, _), cell in groupings.cells.items()}
+    assert cases == {"1": 1, "3": 1, "4": 1, "5-7": 2, "64": 1}
 
 
 def test_the_csv_has_the_worst_of_the_passing_cases(record, row):

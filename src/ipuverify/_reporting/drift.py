@@ -22,6 +22,9 @@ SMALLEST_CHANGE = 1.1
 _FEWEST, _MOST = 5, 200
 # No case counts as more than this factor from the median, so that a few cannot decide.
 _WILDEST = 2.5
+# One more rounding adds a little to most cases and a lot to a few. Changes past this logarithm are
+# compressed, or those few would pass for noise.
+_KNEE = 0.2
 # The RMS of n elements is uncertain by about 1 / sqrt(n). From this many up, other noise is larger.
 _ELEMENTS = 200
 # Shapes this many doublings apart have little in common.
@@ -69,7 +72,9 @@ def _drift(shift: _Shift, rows: int) -> Drift:
         from scipy.special import stdtrit
 
         noise = -stdtrit(shift.freedom, FALSE_ALARMS / rows) * shift.error
-    return Drift(math.exp(min(shift.size, 20)), math.exp(min(noise, 20)), shift.paired)
+    logs = np.clip([shift.size, noise], -6, 6)
+    ratio, margin = np.exp(_KNEE * np.sinh(logs) if shift.paired else logs).tolist()
+    return Drift(ratio, margin, shift.paired)
 
 
 def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
@@ -82,13 +87,13 @@ def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
 
 
 def _paired(pairs: Sequence[tuple[Sample, Sample]]) -> _Shift | None:
-    """The weighted mean of each case's own change."""
+    """The weighted mean of each case's own change, on a scale that `_drift` undoes."""
     changes = np.array([new.log - old.log for old, new in pairs])
     if not changes.any():
         return _Shift(0, 0, len(pairs), paired=True)
     if len(pairs) < _FEWEST:
         return None
-    changes, weights = _tamed(changes), 1 / _noise([new for _, new in pairs])
+    changes, weights = np.arcsinh(changes / _KNEE), 1 / _noise([new for _, new in pairs])
     size, freedom = np.average(changes, weights=weights), len(pairs) - 1
     variance = np.average((changes - size) ** 2, weights=weights) / freedom
     return _Shift(float(size), math.sqrt(variance), freedom, paired=True)

@@ -61,8 +61,10 @@ def draw(report: Report) -> dict[str, list[Plot]]:
         # The browser draws the text, so it does not matter which glyphs Matplotlib's font lacks.
         warnings.simplefilter("ignore", UserWarning)
         trends = (plot for machine in machines for plot in _trends(report, machine))
+        reduction = (plot for machine in machines for plot in _reduction(run, machine))
         return {
-            "reduction": [plot for machine in machines for plot in _reduction(run, machine)],
+            # Each op of a checkpoint has only one length.
+            "reduction": [] if run.model else list(reduction),
             "trends": [*trends, *_failures(report.nights[-_MOST_NIGHTS:])],
             "layers": list(_layers(run)),
         }
@@ -212,7 +214,8 @@ def _night_axis(axes: Axes, nights: Sequence[Totals]) -> None:
 
 def _plot(axes: Axes, caption: str) -> Plot:
     figure: Any = axes.figure
-    figure.legend(loc="outside lower left")
+    if axes.get_legend_handles_labels()[1] != [axes.get_ylabel()]:
+        figure.legend(loc="outside lower left")
     text = io.StringIO()
     # Matplotlib makes ids from this salt, and no two plots of a page may share one.
     with matplotlib.rc_context({"svg.hashsalt": caption}):

@@ -77,6 +77,11 @@ def _set_aside(run: Run) -> dict[str, list[tuple[str, int, str]]]:
     }
 
 
+def _explained(failure: Entry) -> str:
+    diagnosis = (f"  {line}" for line in failure.get("diagnosis") or ())
+    return "\n".join([failure.get("message") or "", *diagnosis])
+
+
 def _commands(failure: Entry) -> list[str]:
     replay = failure.get("replay") and f"ipuverify replay {shlex.quote(failure['replay'])}"
     return list(filter(None, (failure.get("rerun"), replay)))
@@ -110,6 +115,7 @@ def _template(name: str) -> jinja2.Template:
         "spans": words.spans,
         "tallied": words.tallied,
         "commands": _commands,
+        "explained": _explained,
         "md": _markdown,
         "indented": _indented,
     }
