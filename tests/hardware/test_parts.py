@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from ipuverify import _emulator
 from ipuverify._errors import DeviceError, UsageError
 from ipuverify._options import SDK_OPTIONS, add_sdk_options, as_arguments
 from ipuverify._targets import sources
@@ -74,22 +75,24 @@ def test_only_sources_are_sent(tmp_path, monkeypatch):
         sources.read_sources(str(tmp_path))
 
 
-def test_the_wait_for_a_device_is_bounded(monkeypatch):
-    monkeypatch.setattr(devices, "patience", 0.01)
-    with pytest.raises(DeviceError, match="busy"), devices.bounded_wait(lambda: False):
-        time.sleep(10_000)
+def test_only_a_device_that_stays_busy_is_given_up(monkeypatch):
+    _emulator.activate()
+    import popart
+
+    def acquire(patience, *answers, seconds=0.0):
+        left = list(answers)
+        monkeypatch.setattr(devices, "patience", patience)
+        monkeypatch.setattr(
+            popart.DeviceManager,
+            "tryAcquireAvailableDevice",
+            lambda manager, ipus: time.sleep(seconds) or left.pop(0),
+        )
+        return devices.acquire(2)
+
+    assert acquire(600, None, "device") == "device"
+    assert acquire(0.01, "slow to attach", seconds=0.05) == "slow to attach"
     with pytest.raises(DeviceError, match="busy"):
-        devices.patiently(lambda: None)
-
-
-def test_a_device_that_came_free_is_not_given_up(monkeypatch):
-    monkeypatch.setattr(devices, "patience", 0.01)
-    asked = []
-    with devices.bounded_wait(lambda: asked.append(None) or True):
-        while not asked:
-            time.sleep(0.01)
-    monkeypatch.setattr(devices, "patience", 600)
-    assert devices.patiently(iter([None, "device"]).__next__) == "device"
+        acquire(0.01, None, seconds=0.05)
 
 
 def test_each_sdk_and_program_has_its_own_cache(host, monkeypatch):

@@ -70,7 +70,7 @@ class SdkTarget(Target):
         if link is None or trouble:
             if link is not None:
                 link.close()
-            fix = " To run on the emulator, leave out this target." * self.scarce
+            fix = " Plain `pytest` or `ipuverify run` uses the emulator." * self.scarce
             raise Unavailable(f"{self.name} cannot run: {trouble}.{fix}")
         self._link, self.facts = link, facts
         return link

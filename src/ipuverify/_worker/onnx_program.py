@@ -10,13 +10,13 @@ import contextlib
 import ctypes
 import importlib
 import os
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 import numpy as np
 
 from ipuverify._calling import call_with, load_builder
 from ipuverify._errors import Unsupported, UsageError
-from ipuverify._worker.devices import patiently
+from ipuverify._worker.devices import acquire
 from ipuverify._worker.program import Arrays, Compiled, Program
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class _PopRT:
         # Otherwise an idle runner feeds itself dummy data, which would move a KV cache on.
         config.timeout_ns = 0
         # A runner attaches by itself, and fails at once if every IPU is busy.
-        _acquire(1).detach()
+        acquire(1).detach()
         self._runner = runtime.Runner(executable, config)
         self._weights: Arrays = {}
 
@@ -155,7 +155,7 @@ class _PopART:
         flow = popart.DataFlow(1, {name: popart.AnchorReturnType("ALL") for name in outputs})
         ipus = 1 << (program.replicas - 1).bit_length()
         if device == "ipu_hw":
-            self._device = _acquire(ipus)
+            self._device = acquire(ipus)
         else:
             self._device = popart.DeviceManager().createIpuModelDevice({"numIPUs": ipus})
         try:
@@ -187,12 +187,6 @@ class _PopART:
 def _partials(program: Program) -> str:
     """Always set, as PopRT defaults to half and PopART to float."""
     return "half" if program.partials == "float16" else "float"
-
-
-def _acquire(ipus: int) -> Any:
-    import popart
-
-    return patiently(lambda: popart.DeviceManager().tryAcquireAvailableDevice(ipus))
 
 
 def _emulated() -> bool:

@@ -14,7 +14,7 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from ipuverify._calling import call_with, load_builder
 from ipuverify._errors import UsageError
-from ipuverify._worker.devices import bounded_wait
+from ipuverify._worker.devices import acquire
 from ipuverify._worker.program import Arrays, Compiled, Program, same_bits
 
 
@@ -37,6 +37,7 @@ class PopxlProgram(Compiled):
         apply_pre_alias_patterns(ir, level="default")
         self._session = popxl.Session(ir, device, weights_to_host_on_exit=False)
         self.ipus = self._session._get_ipu_count()
+        self._on_hardware = device == "ipu_hw"
         self._attachment = contextlib.ExitStack()
         self._written: dict[Any, np.ndarray] = {}
 
@@ -66,9 +67,14 @@ class PopxlProgram(Compiled):
     def load(self, weights: Arrays) -> None:
         self._written = self._loader(weights)
         self._session.write_variables_data(self._written)
-        if not self._session.is_attached:
-            with bounded_wait(lambda: self._session.is_attached):
-                self._attachment.enter_context(self._session)
+        if self._session.is_attached:
+            return
+        if self._on_hardware:
+            # Entering the session does the same, but with a wait that cannot be shortened.
+            self._session._set_device(self._attachment.enter_context(acquire(self.ipus)))
+            self._session.weights_from_host()
+        else:
+            self._attachment.enter_context(self._session)
 
     def step(self, inputs: Arrays) -> tuple[Arrays, list[str]]:
         # popxl leaves out the replica dimension when there is one replica.
