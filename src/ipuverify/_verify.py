@@ -48,6 +48,8 @@ class Verifier:
     # Returns the reason for which a failing entry is waived, if it is.
     waiver: Callable[[Entry], str | None] = lambda entry: None
     entries: list[Entry] = field(default_factory=list)
+    # If this is a list, cases are put in it and not run.
+    drawn: list[Case] | None = None
     # The latest failure, which is the smallest once Hypothesis has finished.
     failure: Failure | None = None
     _last: Entry | None = None
@@ -114,6 +116,9 @@ class Verifier:
         ]
 
     def _run(self, case: Case) -> Failure | Crash | None:
+        if self.drawn is not None:
+            self.drawn.append(case)
+            return None
         check = Check(self.row, case, self.target, self.limits)
         try:
             entry, outcome = attempt(check, self.test)

@@ -56,12 +56,22 @@ class Running:
             request.applymarker(
                 pytest.mark.xfail(reason=finding.args[0], raises=Mismatch, strict=strict)
             )
-        verifier = request.node.stash[VERIFIER] = Verifier(
+        verifier = request.node.stash[VERIFIER] = self.verifier_for(request.node, row, target)
+        _targets.running = target
+        yield verifier
+        _targets.running = None
+        target.close()
+        del request.node.stash[VERIFIER]
+
+    def verifier_for(self, test: pytest.Function, row: Row, target: Target) -> Verifier:
+        """Also readies the test's search, so that it draws this row's cases."""
+        finding = test.get_closest_marker("finding")
+        verifier = Verifier(
             row,
             target,
             row.limits(self.tolerances),
             self.profile,
-            test=name_of(request.node),
+            test=name_of(test),
             offset=self.options.ipuverify_seed * 100,
             fixed=finding is not None,
             waiver=lambda entry: (
@@ -70,15 +80,11 @@ class Running:
                 else self.waivers.reason(entry, target.describe()["versions"].get("sdk"))
             ),
         )
-        if hypothesis.is_hypothesis_test(request.function):
-            self.set_search(request.function, verifier)
-        _targets.running = target
-        yield verifier
-        _targets.running = None
-        target.close()
-        del request.node.stash[VERIFIER]
+        if hypothesis.is_hypothesis_test(test.function):
+            self._set_search(test.function, verifier)
+        return verifier
 
-    def set_search(self, test: Any, verifier: Verifier) -> None:
+    def _set_search(self, test: Any, verifier: Verifier) -> None:
         """Applies the run's profile and seed to this test alone, and not to the project's others.
 
         Hypothesis can decorate a test only once, so its attributes are set here for each row.
