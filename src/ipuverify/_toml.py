@@ -1,6 +1,7 @@
 """Reads a TOML file as people really save it."""
 
 import codecs
+import re
 import tomllib
 from os import PathLike
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from ipuverify._errors import UsageError
 
 LARGEST = 1 << 20
+# Text pasted from a web page or a chat has these where it had spaces.
+_WIDE_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
 
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
@@ -24,7 +27,11 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    text = re.sub("\r\n?", "\n", _WIDE_SPACE.sub(" ", text)).rstrip("\x1a")
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+        quoted = f": {line[:80]!r}" if line else ""
+        raise UsageError(f"{path} is not valid TOML: {error}{quoted}") from None

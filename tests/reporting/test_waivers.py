@@ -80,8 +80,10 @@ def test_a_waiver_is_stale_only_when_the_run_shows_it(load, case, whole, told):
         (FILE.replace("[[waiver]]", "[waiver]"), "utf-8"),
         (FILE.replace("2999-01-31", '"2999-01-31"'), "utf-8"),
         (FILE.replace("2999-01-31", "2999-01-31T12:00:00Z"), "utf-8"),
+        (FILE.replace(" ", "\u00a0"), "utf-8"),
+        (f'format = "1"\n{FILE}', "cp1252"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_files_as_people_save_them_read_like_the_clean_one(load, text, encoding):
     assert load(text, encoding).waivers == load(FILE).waivers
@@ -96,6 +98,7 @@ def test_files_as_people_save_them_read_like_the_clean_one(load, text, encoding)
         ('"3.4"', "3.10", "in quotes"),
         ("ipu_hw", "gpu", "use one of"),
         ("[[waiver]]", "[[waiver]", "line 1"),
+        ("[[waiver]]", "```toml\n[[waiver]]", "line 1.*```toml"),
         ("[[waiver]]", "format = 2\n[[waiver]]", "has format 2"),
     ],
 )

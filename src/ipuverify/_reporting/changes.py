@@ -127,6 +127,6 @@ def _loosened(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[s
         if old is None:
             continue
         if new is None:
-            yield f"{name} {old:g} → no limit"
+            yield f"{name} from {old:g} to no limit"
         elif new > old:
-            yield f"{name} {old:g} → {new:g}"
+            yield f"{name} from {old:g} to {new:g}"

@@ -4,7 +4,7 @@ Both tests estimate a shift in the logarithm of the error, and hold it to Studen
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +31,8 @@ _ELEMENTS = 200
 _REACH = 4
 # How much shapes and data may matter, as multiples of the variance of noise.
 _SHARES = (1, 4, 16, 64)
+# Between quick runs of five seeds, shifts were 1.11 times as large as the fit expected.
+_UNEXPLAINED = 1.15
 
 
 class Drift(NamedTuple):
@@ -82,8 +84,7 @@ def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
     pairs = [(old[case], sample) for case, sample in new.items() if case in old]
     if pairs and 2 * len(pairs) >= min(len(old), len(new)):
         return _paired(pairs)
-    typical = ([sample for sample in run.values() if sample.typical] for run in (old, new))
-    return _unpaired(*map(_thinned, typical))
+    return _unpaired(_telling(old.values()), _telling(new.values()))
 
 
 def _paired(pairs: Sequence[tuple[Sample, Sample]]) -> _Shift | None:
@@ -120,7 +121,8 @@ def _unpaired(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | Non
         fitted = inverse @ products[:2, 2]
         scale = max(products[2, 2] - fitted @ products[:2, 2], 1e-12) / freedom
         misfit = np.linalg.slogdet(covariance)[1] - np.linalg.slogdet(inverse)[1]
-        shift = _Shift(float(fitted[1]), math.sqrt(scale * inverse[1, 1]), freedom, paired=False)
+        error = _UNEXPLAINED * math.sqrt(scale * inverse[1, 1])
+        shift = _Shift(float(fitted[1]), error, freedom, paired=False)
         fits.append((misfit + freedom * math.log(scale), shift))
     return min(fits)[1]
 
@@ -153,7 +155,11 @@ def _tamed(logs: Array) -> Array:
     return np.clip(logs, middle - math.log(_WILDEST), middle + math.log(_WILDEST))
 
 
-def _thinned(samples: Sequence[Sample]) -> list[Sample]:
-    """The fit takes the cube of their number."""
-    count = min(len(samples), _MOST)
-    return [samples[index * len(samples) // count] for index in range(count)]
+def _telling(samples: Iterable[Sample]) -> list[Sample]:
+    """The typical ones, thinned out because the fit takes the cube of their number.
+
+    Cases that differ only in something without effect have the very same error, and count once.
+    """
+    kept = [*{(s.rms or s.case, s.elements): s for s in samples if s.typical}.values()]
+    count = min(len(kept), _MOST)
+    return [kept[index * len(kept) // count] for index in range(count)]

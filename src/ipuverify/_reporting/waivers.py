@@ -53,7 +53,7 @@ class Waivers:
         from ipuverify._toml import read_toml
 
         document = _known_keys(read_toml(path), ("format", "waiver"), str(path))
-        if document.get("format", 1) != 1:
+        if str(document.get("format", 1)) != "1":
             raise UsageError(f"{path} has format {document['format']!r}; this ipuverify reads 1")
         tables = document.get("waiver", [])
         tables = tables if isinstance(tables, list) else [tables]
