@@ -48,13 +48,21 @@ def _outliers(draw: _Draw) -> Array:
     return x
 
 
+def _near_overflow(draw: _Draw) -> Array:
+    """One row in four keeps to one sign, and to the upper half of the range."""
+    uniform, scales = draw.uniform(), draw.per_row(-2, 0)
+    one_sided = draw.rng.random(scales.shape) < 0.25
+    x = np.where(one_sided, (1 + uniform) / 2 * np.sign(scales), (2 * uniform - 1) * scales)
+    return x * draw.peak
+
+
 _INPUTS: dict[str, Callable[[_Draw], Array]] = {
     "normal": _Draw.normal,
     "same_sign": _Draw.uniform,
     "outliers": _outliers,
     "unequal_shards": _Draw.normal,
     "near_epsilon": lambda draw: draw.normal() * draw.per_row(-2, 2) * math.sqrt(draw.eps),
-    "near_overflow": lambda draw: (2 * draw.uniform() - 1) * draw.per_row(-2, 0) * draw.peak,
+    "near_overflow": _near_overflow,
     "constant": lambda draw: np.broadcast_to(draw.per_row(-2, 1), draw.shape),
     "offset": lambda draw: draw.normal() + draw.per_row(3, 7),
 }

@@ -1,5 +1,6 @@
 """Locates a failure: the first stage that leaves its budget, and on which replicas."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ipuverify._check import Check
@@ -48,9 +49,14 @@ def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
     if replicas:
         which = f"replica{'s' * (len(replicas) > 1)} {ranges(replicas)}"
         lines.append(f"where: {which} of {check.replicas}")
-    first = next(sample for each, sample in zip(found, samples, strict=True) if each is culprit)
-    others = _other_data(check, culprit, staged=stage is not None)
-    symptoms = describe_error([first, *others], check.mesh)
+    reruns = _other_data(check, culprit, staged=stage is not None)
+    # Outputs, such as the gradients of x and of each weight, may each be wrong in their own way.
+    failed = [each for each in outcome.comparisons if each.verdict.status == "fail"]
+    symptoms = []
+    for each in [culprit] if stage else [each for each in failed if each.verdict.elements]:
+        evidence = [_sample(check, each, alone=len(found) > 1), *_samples(check, each.name, reruns)]
+        which = f"in {each.name}, " if len(outcome.comparisons) > 1 and not stage else ""
+        symptoms += [which + words for words in describe_error(evidence, check.mesh)]
     lines += [f"looks: {symptom}" for symptom in symptoms]
     return Diagnosis(stage, replicas, symptoms, lines)
 
@@ -84,15 +90,18 @@ def _replicas(comparison: Comparison, sample: Sample) -> set[int]:
     return replicas
 
 
-def _other_data(check: Check, culprit: Comparison, *, staged: bool) -> list[Sample]:
+def _other_data(check: Check, culprit: Comparison, *, staged: bool) -> list[Sequence[Comparison]]:
     size = culprit.verdict.elements
     if check.case.distribution == "checkpoint" or size >= _MANY:
         return []
-    samples = []
-    for step in range(1, min(_MOST_RUNS, max(_LEAST_RUNS, _ENOUGH // size))):
-        other = replace(check, case=replace(check.case, seed=check.case.seed + step), given=None)
-        comparisons = _stages(other) if staged else other.run().comparisons
-        found = [each for each in comparisons if each.name == culprit.name]
+    steps = range(1, min(_MOST_RUNS, max(_LEAST_RUNS, _ENOUGH // size)))
+    cases = (replace(check.case, seed=check.case.seed + step) for step in steps)
+    others = (replace(check, case=case, given=None) for case in cases)
+    return [_stages(other) if staged else other.run().comparisons for other in others]
+
+
+def _samples(check: Check, name: str, runs: list[Sequence[Comparison]]) -> Iterator[Sample]:
+    for comparisons in runs:
+        found = [each for each in comparisons if each.name == name]
         if found and found[0].verdict.status in ("pass", "fail"):
-            samples.append(_sample(other, found[0], alone=len(found) > 1))
-    return samples
+            yield _sample(check, found[0], alone=len(found) > 1)

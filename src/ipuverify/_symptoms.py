@@ -130,7 +130,7 @@ def _count_named(gain: float, mesh: Mapping[str, int], ulp: float) -> str:
     for words, exponent in (("", 1), ("one over ", -1), ("one over the root of ", -0.5)):
         for name, size in counts.items():
             if size > 1 and math.isclose(gain, size**exponent, rel_tol=4 * ulp + 1e-6):
-                return f", which is {words}{name}"
+                return f", which equals {words}{name}"
     return ""
 
 
@@ -185,4 +185,4 @@ def _disagreement(sample: Sample) -> str | None:
     if not ((copies - sample.actual).abs() > 2 * sample.allowed).any():
         return None
     right = len(copies) - len(sample.failing)
-    return f"replicas disagree: {right} of {len(copies)} copies are within the budget"
+    return f"replicas disagree: of {len(copies)} copies of it, {right or 'none'} within the budget"

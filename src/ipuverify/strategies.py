@@ -22,6 +22,7 @@ __all__ = [
     "multiples",
     "shapes",
     "sizes",
+    "sometimes",
     "widths",
 ]
 
@@ -73,10 +74,22 @@ def sizes(largest: int) -> st.SearchStrategy[int]:
 
 
 def widths(usual: int = 96, long: int = 1024) -> st.SearchStrategy[int]:
-    """Lengths of a reduction: 1 to `usual`, and one time in six `long` or a little more."""
-    return st.tuples(sizes(6), sizes(usual)).map(
-        lambda pair: pair[1] if pair[0] < 6 else long + pair[1] - 1
-    )
+    """Lengths of a reduction: 1 to `usual`. One in eight is at most 8, and one `long` or more."""
+
+    def width(kind: int, size: int) -> int:
+        return {1: (size - 1) % 8 + 1, 8: long + size - 1}.get(kind, size)
+
+    return st.builds(width, sizes(8), sizes(usual))
+
+
+def sometimes(name: str, *, otherwise: st.SearchStrategy[int]) -> Any:
+    """For `cases`: one time in eight the named parameter's value, which makes a matrix square."""
+
+    def strategy(drawn: Mapping[str, Any]) -> st.SearchStrategy[int]:
+        same = _earlier(drawn, name)
+        return st.builds(lambda pick, other: same if pick == 8 else other, sizes(8), otherwise)
+
+    return strategy
 
 
 def multiples(*names: str, of: st.SearchStrategy[int] | None = None) -> Any:

@@ -41,7 +41,7 @@ def _softmax_operands(
     tokens: int, hidden: int, stable: bool, data_parallel: int = 1
 ) -> dict[str, Operand]:
     # x - max must fit, or without it exp(x), which leaves float16 at 11.09.
-    x = token_rows(tokens, hidden, data_parallel, peak=lambda top: top / 4 if stable else 8)
+    x = token_rows(tokens, hidden, data_parallel, peak=lambda top: top / 2 if stable else 8)
     return {"x": x}
 
 

@@ -138,7 +138,7 @@ FP8_MATMUL, FP8_WEIGHT_MATMUL = (
 
 def _int4_codes(weights: Tensors) -> Tensors:
     """The graph gets each weight's codes, and the reference the weight that they stand for."""
-    derived = {}
+    derived: Tensors = {}
     for name in _PROJECTIONS:
         codes, scale = quantise_int4(weights[name])
         held = int4_to_half(codes, scale, axis=1).T
@@ -147,7 +147,7 @@ def _int4_codes(weights: Tensors) -> Tensors:
 
 
 def _fp8_codes(weights: Tensors, scale: int) -> Tensors:
-    derived = {}
+    derived: Tensors = {}
     for name in _PROJECTIONS:
         codes = to_fp8(weights[name], "F143", scale)
         derived |= {f"{name}_codes": codes, f"{name}_held": from_fp8(codes, "F143", scale)}

@@ -17,6 +17,7 @@ from ipuverify._case import Row
 from ipuverify._errors import Mismatch, UsageError
 from ipuverify._failure import explain, failure_text
 from ipuverify._options import SDK_OPTIONS, as_arguments
+from ipuverify._plugin.spreading import BACKEND, Spreading
 from ipuverify._profiles import PROFILES
 from ipuverify._reporting.waivers import Waivers
 from ipuverify._targets.base import Target
@@ -99,9 +100,12 @@ class Running:
             database = DirectoryBasedExampleDatabase(f".hypothesis/ipuverify/{row.id}")
         # Neither target nor front end is part of the seed, so they all get the same cases.
         name = f"{test.__name__} {row.layer.name} {row.dtype} {row.partials}"
-        hypothesis.seed(self.options.ipuverify_seed << 32 | zlib.crc32(name.encode()))(test)
+        seed = self.options.ipuverify_seed << 32 | zlib.crc32(name.encode())
+        hypothesis.seed(seed)(test)
+        Spreading.start(seed)
         test._hypothesis_internal_use_settings = hypothesis.settings(
             own,
+            backend=BACKEND if own.backend == "hypothesis" else own.backend,
             max_examples=examples,
             database=database,
             deadline=None,
