@@ -171,3 +171,41 @@ def test_addons_accumulates_a_running_mean_under_recomputation(run):
     dx, mean = run(build, DY, X)
     assert_array_equal(dx, 5 * DY)
     assert_array_equal(mean, 2 * DY * X)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_batch_serialisation_keeps_each_step_and_row_apart(run, rng, shards):
+    """Two layers share one graph, and three micro-batches pass through both and back."""
+
+    def build(dy, x):
+        factories, graph = Scale().create_graph(x[0])
+        inner, weights = graph.graph, factories.init()
+        state, backward = addons.autodiff_with_accumulation(
+            graph, graph.args.tensors, grads_required=inner.inputs[:1]
+        )
+        group = popxl.gir().replica_grouping(group_size=shards)
+        xs, dxs = (addons.batch_serial_buffer(x[0], 3, 3, g) for g in (group, None))
+        loads = {inner.inputs[0]: (xs, 0, group), backward.graph.inputs[0]: (dxs, 1)}
+        stores = {inner.outputs[0]: (xs, 1, group), backward.graph.outputs[0]: (dxs, 0)}
+        there, back = addons.batch_serialise_fwd_and_grad(
+            graph, backward, graph.args, 3, loads, {}, stores, rows=2, io_mode="compute"
+        )
+        for step in range(3):
+            piece = collectives.replica_sharded_slice(x[step], group) if shards > 1 else x[step]
+            ops.remote_store(xs, step, piece)
+            ops.remote_store(dxs, 2 * 3 + step, dy[step])
+        for row in (0, 1):
+            there.graph.bind(weights).call(row)
+        means = []
+        for row in (1, 0):
+            bound = state.init_zero()
+            bound.update(weights)
+            back.graph.bind(bound).call(row)
+            means.append(bound.accum.weight)
+        return ops.concat([ops.remote_load(dxs, step) for step in range(3)]), *means
+
+    dy, x = rng.integers(-9, 9, (2, 1, 3, 4)).astype(np.float32).repeat(2, 1)
+    dx, *means = run(build, dy, x)
+    assert_array_equal(dx, 25 * dy.reshape(2, -1))
+    for mean in means:
+        assert_array_equal(np.rint(3 * mean), (5 * dy * x).sum(1))

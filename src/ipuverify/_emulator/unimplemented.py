@@ -9,12 +9,8 @@ from typing import Any, NoReturn
 
 _CONV = "conv conv_pow2scaled conv_transpose conv_transpose_pow2scaled PadType"
 _LOCATIONS = "TensorStorage TensorLocation ReplicatedTensorSharding TileSet ExecutionContext"
-_BATCHES = "batch_serialise batch_serialise_fwd_and_grad batch_serial_buffer RemoteHandle"
 _FLOPS = "total_FLOPs evaluate_ir_FLOPs evaluate_FLOPs print_FLOPs format_flops_scientific"
 _ROUTING = "route_tensor_into_graph is_subgraph"
-_QUANTISING = (
-    "group_quantize_decompress group_quantize_decompress_numpy group_quantize_compress_numpy"
-)
 
 # By module. A module that has no file is made up of these alone.
 NAMES = {
@@ -25,26 +21,22 @@ NAMES = {
     "groupedgather histogram interpolate median roi_align scatter scatter_reduce",
     "popxl.ops.collectives": "all_reduce all_reduce_identical_inputs "
     "all_reduce_identical_grad_inputs CommGroup CommGroupType",
-    "popxl_addons": f"{_BATCHES} {_FLOPS} {_ROUTING} pipelined_execution print_tensor "
+    "popxl_addons": f"{_FLOPS} {_ROUTING} pipelined_execution print_tensor "
     "print_text write_variables_pb",
     "popxl_addons.debugging": "print_tensor print_text",
     "popxl_addons.layers": "Conv2D",
     "popxl_addons.layers.conv": "Conv2D",
-    "popxl_addons.layers.linear_gq": f"LinearGQ {_QUANTISING}",
     "popxl_addons.named_tensors": "print_named_tensors",
     "popxl_addons.ops.cross_entropy_sharded_wr_loss": "cross_entropy_sharded_wr_loss",
     "popxl_addons.ops.fp8_mse_scale": "fp8_mse_scale",
     "popxl_addons.ops.fp8_utils": "float8_143_def float8_152_def",
-    "popxl_addons.ops.group_quantize_decompress": _QUANTISING,
     "popxl_addons.ops.linear_layout": "linear_layout",
     "popxl_addons.ops.static_sparse_ops": "dense_const_sparse_matmul random_sparse",
     "popxl_addons.performance_utils": _FLOPS,
     "popxl_addons.route_tensor": _ROUTING,
     "popxl_addons.task_session": "initialise_memmap_dir_from_checkpoint write_variables_pb",
     "popxl_addons.transforms.autodiff": "remap_grad_info",
-    "popxl_addons.transforms": f"{_BATCHES} pipelined_execution",
-    "popxl_addons.transforms.batch_serialisation": f"{_BATCHES} BatchSerialResult "
-    "RemoteBufferAndOffset",
+    "popxl_addons.transforms": "pipelined_execution",
     "popxl_addons.transforms.pipelining": "pipelined_execution",
     "popxl_addons.transforms.recomputation": "add_recompute_inputs",
     "popxl_addons.transforms.repeat_graph": "repeat_graph",

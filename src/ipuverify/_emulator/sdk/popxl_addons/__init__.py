@@ -22,8 +22,12 @@ from .seed_variable import seed_variable
 from .streams import InputStreams, OutputStreams
 from .task_session import TaskSession
 from .transforms import (
+    RemoteHandle,
     autodiff,
     autodiff_with_accumulation,
+    batch_serial_buffer,
+    batch_serialise,
+    batch_serialise_fwd_and_grad,
     disable_fc_pass,
     enable_fc_pass,
     recompute_graph,

@@ -34,7 +34,7 @@ class GradGraphInfo:
     def __init__(self) -> None:
         self.graph: Graph
         self.forward_graph: Graph
-        self.expected_inputs: tuple[ExpectedConnection, ...]
+        self._expected_inputs: tuple[ExpectedConnection, ...]
         self.expected_outputs: tuple[ExpectedConnection, ...]
         raise TypeError("GradGraphInfo should not be constructed directly.")
 
@@ -50,12 +50,16 @@ class GradGraphInfo:
         """`graph` takes gradients of `provided`, then `saved`, and gives those of `required`."""
         self = object.__new__(cls)
         self.forward_graph, self.graph = forward, graph
-        self.expected_inputs = (
+        self._expected_inputs = (
             *(ExpectedConnection(_GRADIENT, t) for t in provided),
             *(ExpectedConnection(_VALUE, t) for t in saved),
         )
         self.expected_outputs = tuple(ExpectedConnection(_GRADIENT, t) for t in required)
         return self
+
+    @property
+    def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
+        return self._expected_inputs
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
