@@ -145,6 +145,7 @@ def test_the_doctor_tries_what_there_is_and_has_a_fix_for_the_rest(host):
     assert re.search(r"^ipu_hw cannot run: .*no IPU.*gc-monitor", output, re.M)
     for target in ("emulator", "torch", "ipu_model"):
         assert re.search(rf"^{target}: .*\n  \w+: .* is within its budget", output, re.M)
+    assert "poprt: PopTransformer's softmax is within its budget" in output
     assert host.run("ipuverify", "doctor", "--target=ipu_hw", *host.sdk)[0] == 5
 
 

@@ -185,7 +185,7 @@ def test_a_real_sdk_skips_what_it_lacks(as_if_real, monkeypatch):
 
     monkeypatch.setattr(runtime.DeviceManager, "ipu_hardware_version", lambda self: "ipu2")
     OnnxProgram(NORM).close()
-    with pytest.raises(Unsupported, match=f"for SoftmaxV3, set {POPTRANSFORMER_VARIABLE}"):
+    with pytest.raises(Unsupported, match=r"for SoftmaxV3, .* --poptransformer"):
         OnnxProgram(SOFTMAX)
     with pytest.raises(Unsupported, match="needs an ipu21"):
         OnnxProgram(FP8_MATMUL)

@@ -1,7 +1,7 @@
 """Say which targets can run here, and how to mend those that cannot.
 
-Runs one tiny graph on each front end of each target. A target that is missing is an error only
-when --target names it.
+Runs one tiny graph on each front end of each target, and one of PopTransformer's ops. A target that
+is missing is an error only when --target names it.
 """
 
 import argparse
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ipuverify._targets.base import Target
 
 _STATUSES = {"pass": Status.VERIFIED, "skipped": Status.NOTHING_COMPARED, "lost": Status.DEVICE}
+_PROBES = {"rms_norm": "a float16 RMS norm", "softmax_v3": "PopTransformer's softmax"}
 _GRAVITY = (Status.VERIFIED, Status.NOTHING_COMPARED, Status.DEVICE, Status.MISMATCH)
 
 
@@ -41,7 +42,7 @@ def _examine(name: str, args: argparse.Namespace) -> Status:
     print(f"{name}: {target.introduce()}", flush=True)
     statuses = []
     with contextlib.closing(target):
-        for frontend, status, text in _try_frontends(name, target):
+        for frontend, status, text in dict.fromkeys(_try_frontends(name, target)):
             print(f"  {frontend}: {text}", flush=True)
             statuses.append(_STATUSES.get(status, Status.MISMATCH))
     ran = [status for status in statuses if status != Status.NOTHING_COMPARED]
@@ -55,18 +56,19 @@ def _try_frontends(name: str, target: "Target") -> Iterator[tuple[str, str, str]
     from ipuverify._check import Check
     from ipuverify._layer import find_layer
 
-    case = Case({"data_parallel": 1, "shards": 1, "tokens": 4, "hidden": 32, "eps": 1e-5})
-    for row in rows_of(find_layer("rms_norm", "ipuverify"), name):
-        if row.dtype != "float16" or row.partials != "float32" or row.frontend == "deepspeed":
-            continue
-        try:
-            entry, _ = attempt(
-                Check(row, case, target, row.limits(Tolerances.load(None))), "doctor"
-            )
-        except UsageError:
-            raise
-        except Exception as error:
-            entry = {"status": "error", "message": str(error)}
-        text = f"{entry['status']}: {entry.get('message')}".replace("\n", "\n    ")
-        passed = "a float16 RMS norm is within its budget"
-        yield row.frontend, entry["status"], passed if entry["status"] == "pass" else text
+    sizes = {"data_parallel": 1, "shards": 1, "tokens": 4, "hidden": 32}
+    case = Case(sizes | {"eps": 1e-5, "stable": True})
+    for layer, what in _PROBES.items():
+        for row in rows_of(find_layer(layer, "ipuverify"), name):
+            if row.dtype != "float16" or row.partials != "float32" or row.frontend == "deepspeed":
+                continue
+            check = Check(row, case, target, row.limits(Tolerances.load(None)))
+            try:
+                entry, _ = attempt(check, "doctor")
+            except UsageError:
+                raise
+            except Exception as error:
+                entry = {"status": "error", "message": str(error)}
+            text = f"{entry['status']}: {entry.get('message')}".replace("\n", "\n    ")
+            passed = f"{what} is within its budget"
+            yield row.frontend, entry["status"], passed if entry["status"] == "pass" else text

@@ -67,6 +67,9 @@ class SdkTarget(Target):
         except DeviceError as error:
             first, *log = str(error).splitlines()
             trouble = f"{first}: {log[-1]}" if log else first
+            if link is not None:
+                named = "--sdk-python and --sdk-enable" if self.scarce else "--emulator-python"
+                trouble += f"; check {named}"
         if link is None or trouble:
             if link is not None:
                 link.close()

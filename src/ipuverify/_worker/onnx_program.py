@@ -210,7 +210,7 @@ def _custom_ops(needed: set[str]) -> Iterator[None]:
         return
     names, root = ", ".join(sorted(needed)), os.environ.get(POPTRANSFORMER_VARIABLE, "").strip()
     if not root:
-        raise Unsupported(f"for {names}, set {POPTRANSFORMER_VARIABLE} to a built PopTransformer")
+        raise Unsupported(f"for {names}, name a built PopTransformer with --poptransformer")
     root = os.path.abspath(os.path.expanduser(root))
     previous = os.getcwd()
     try:
@@ -218,7 +218,7 @@ def _custom_ops(needed: set[str]) -> Iterator[None]:
         os.chdir(os.path.join(root, "poptransformer", "ops"))
     except OSError as error:
         raise UsageError(
-            f"{POPTRANSFORMER_VARIABLE} must name a PopTransformer in which `make` has run: {error}"
+            f"--poptransformer must name a checkout in which `make` has run: {error}"
         ) from None
     try:
         yield

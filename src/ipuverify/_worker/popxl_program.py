@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import popxl
@@ -50,6 +50,7 @@ class PopxlProgram(Compiled):
         values = {"dtype": getattr(popxl, program.dtype), **program.params, **inputs}
         built = call_with(load_builder(program.builder), values)
         paired = isinstance(built, tuple) and len(built) == 2 and callable(built[1])
+        self._loader: Callable[[Arrays], dict[Any, np.ndarray]]
         tensors, self._loader = built if paired else (built, lambda weights: {})
         if not isinstance(tensors, dict):
             several = isinstance(tensors, (tuple, list))
