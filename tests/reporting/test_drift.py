@@ -43,6 +43,19 @@ def test_drawing_harder_cases_is_not_getting_worse():
     assert measure({0: (easy, hard)})[0].ratio == pytest.approx(1, abs=0.03)
 
 
+def test_the_luck_of_one_seed_is_not_a_shift():
+    def lucky(seed):
+        luck = random.Random(seed)
+        families = [(drawn(f"{seed} {n}", cases=6), luck.lognormvariate(0, 0.2)) for n in range(5)]
+        return [
+            sample._replace(seed=5 * seed + n, rms=sample.rms * factor)
+            for n, (family, factor) in enumerate(families)
+            for sample in family
+        ]
+
+    assert not directions({n: (lucky(2 * n), lucky(2 * n + 1)) for n in range(50)})
+
+
 def test_the_same_cases_show_a_rise_that_new_ones_would_hide():
     noisy = {"noise": 0.6}
     assert directions({0: (drawn(0, **noisy), drawn(1, scale=1.25, **noisy))}) == {}

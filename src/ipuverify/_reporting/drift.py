@@ -31,8 +31,9 @@ _ELEMENTS = 200
 _REACH = 4
 # How much shapes and data may matter, as multiples of the variance of noise.
 _SHARES = (1, 4, 16, 64)
-# Between quick runs of five seeds, shifts were 1.11 times as large as the fit expected.
-_UNEXPLAINED = 1.15
+# Hypothesis's variations of a case mostly keep its seed, and so share its luck. With this much
+# likeness for that, shifts between quick runs of seven seeds were as large as the fit expected.
+_SAME_SEED = 0.15
 
 
 class Drift(NamedTuple):
@@ -121,29 +122,33 @@ def _unpaired(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | Non
         fitted = inverse @ products[:2, 2]
         scale = max(products[2, 2] - fitted @ products[:2, 2], 1e-12) / freedom
         misfit = np.linalg.slogdet(covariance)[1] - np.linalg.slogdet(inverse)[1]
-        error = _UNEXPLAINED * math.sqrt(scale * inverse[1, 1])
+        error = math.sqrt(scale * inverse[1, 1])
         shift = _Shift(float(fitted[1]), error, freedom, paired=False)
         fits.append((misfit + freedom * math.log(scale), shift))
     return min(fits)[1]
 
 
 def _likeness(samples: Sequence[Sample]) -> Array:
-    """From 0 to 1 for each two cases: half for each thing alone, and half for all together."""
+    """For each two cases: half for each thing alone, and half for all together."""
     names = sorted({name for sample in samples for name in sample.params})
     data = _alike([sample.distribution for sample in samples])
     each = [data, _alike([sample.rounding for sample in samples])]
     each += [_alike([sample.params.get(name) for sample in samples]) for name in names]
     each = [one for one in each if one.min() < 1] or [data]
-    return (np.mean([data, *each], axis=0) + np.prod(each, axis=0)) / 2
+    seeds = np.array([str(sample.seed) for sample in samples])
+    related = _SAME_SEED * (seeds[:, None] == seeds)
+    return (np.mean([data, *each], axis=0) + np.prod(each, axis=0)) / 2 + related
 
 
 def _alike(values: Sequence[Any]) -> Array:
     """Sizes are alike by their ratio, and anything else by being equal."""
-    if all(type(value) in (int, float) and 0 < value < 1e300 for value in values):
-        doublings = np.log2(np.array(values, float))
-        return np.exp(-abs(doublings[:, None] - doublings) / _REACH)
-    _, kinds = np.unique(list(map(str, values)), return_inverse=True)
-    return np.where(kinds[:, None] == kinds, 1, 0.5)
+    sized = [type(value) in (int, float) and 0 < value < 1e300 for value in values]
+    kinds = np.array(["" if size else repr(v) for v, size in zip(values, sized, strict=True)])
+    doublings = np.array(
+        [math.log2(v) if size else 0 for v, size in zip(values, sized, strict=True)]
+    )
+    near = np.exp(-abs(doublings[:, None] - doublings) / _REACH)
+    return np.where(kinds[:, None] == kinds, near, near / 2)
 
 
 def _noise(samples: Sequence[Sample]) -> Array:
