@@ -215,3 +215,22 @@ def test_the_ipus_half_gelu_needs_to_be_declared(k):
     reference = torch.nn.GELU("tanh")
     assert compare(actual, reference, x, arithmetic="ipu").status == "fail"
     assert_matches(actual, reference, x, arithmetic="ipu", gelu="ipu_half")
+
+
+def test_a_factor_just_below_two_may_shrink_a_long_sum(k):
+    x = k.normal(200, 256, dtype=torch.bfloat16)
+    factor = torch.full_like(x, 2 - 2**-7)
+
+    def energy(x, factor):
+        return (x * factor).float().square().mean()
+
+    assert compare(energy(x, factor), energy, x, factor).ok
+
+
+def test_the_sine_of_a_coarse_angle_is_no_failure(k):
+    x = 20 * k.normal(64, 100, dtype=torch.bfloat16)
+
+    def wave(x):
+        return (x * x).sin()
+
+    assert compare(wave(x), wave, x).status != "fail"

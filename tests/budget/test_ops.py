@@ -63,26 +63,27 @@ SMOOTH = {
     "casts": lambda x, w: (x.float() * w[0]).to(x.dtype).float().sin().to(x.dtype),
     "relu": lambda x, w: f.relu(x @ w.T),
     "tanh_gelu": lambda x, w: f.gelu(x * w[0], approximate="tanh"),
+    "gelu_tail": lambda x, w: f.gelu(8 * x) * w[0],
     **{
         name: lambda x, w, name=name: getattr(f, name)(x * w[0])
-        for name in ("silu", "gelu", "sigmoid", "tanh")
-    },
-}
-OTHERS = {
-    **{
-        name: lambda x, w, name=name: getattr(f, name)(x * w[0])
-        for name in "softplus elu selu mish leaky_relu hardswish hardtanh relu6 logsigmoid".split()
+        for name in """silu gelu sigmoid tanh softplus elu selu mish leaky_relu hardswish hardtanh
+        relu6 logsigmoid glu""".split()
     },
     "group_norm": lambda x, w: f.group_norm(x.view(4, 6, -1), 2, w[0, :6], w[1, :6]),
+    "repeated_index": lambda x, w: (x * w[0])[[3, 1, 1, 3, 3]].gather(1, w[:5].argsort(1) // 2),
+    "embedding": lambda x, w: f.embedding(w.argmax(1) % 24, x * w[0]),
+    "losses": lambda x, w: f.cross_entropy(x * w[0], x.argmax(1), reduction="none"),
+}
+OTHERS = {
     "prod": lambda x, w: (x[:5] / 4 + 1 + w[0] / 9).prod(0),
-    "glu": lambda x, w: f.glu(x * w[0]),
+    "logit": lambda x, w: (x * w[0]).logit(0.01),
     "cumsum": lambda x, w: x.cumsum(1),
     "extremes": lambda x, w: (x / 3).amax(1) + (x / 3).min(1).values + (x / 3).max(),
     "clamp": lambda x, w: torch.maximum((x / 3).clamp(-0.1, 0.7), w[0] / 3),
     "where": lambda x, w: torch.where((x / 3 > 0.1) & (x < 1), x / 3, w[0]),
     "mask": lambda x, w: (x @ x.T / 9).masked_fill(x[:, :24] > 1, -torch.inf).softmax(-1),
     "index": lambda x, w: (x / 3)[[3, 1, 1]].gather(1, w[:3].argsort(1))[w[:3] > 0],
-    "embedding": lambda x, w: f.embedding(w.argmax(1) % 24, x / 3),
+    "index_add": lambda x, w: (x / 3).index_add_(0, w.argmax(1) % 4, w),
     "lerp": lambda x, w: torch.lerp(x, w[0], 0.1).addcmul(x, w[1], value=0.2),
     "fp8": lambda x, w: (x / 3).to(torch.float8_e4m3fnuz).to(x.dtype) @ w.T,
     "in_place": in_place,

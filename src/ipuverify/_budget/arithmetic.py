@@ -171,14 +171,16 @@ class Arithmetic:
             both = 9 * a.variance * b.variance
         if a.bound is not None or b.bound is not None:
             out = out.loosened(a.reach(1) * b.reach(1) if not (a.exact or b.exact) else None)
-        even = not (self._near_powers_of_two(a.value) or self._near_powers_of_two(b.value))
+        # A factor near a power of two leaves every product on the same side of a stored number.
+        unit, even = self.format.unit, True
+        for factor in (a.value, b.value):
+            mantissas = np.abs(np.frexp(factor.flat[:: 1 + factor.size // 251])[0])
+            near = (np.minimum(mantissas - 0.5, 1 - mantissas) < 4 * unit) & (mantissas > 0)
+            even = even and 5 * np.count_nonzero(near) <= near.size
+            # The number just below one is the worst, and shrinks products by 0.44 roundoffs.
+            if 2 * np.count_nonzero(mantissas == 1 - unit) > mantissas.size:
+                out = out.loosened(0.44 * unit * np.abs(out.value))
         return self.round(out, both, even=even)
-
-    def _near_powers_of_two(self, x: Array) -> bool:
-        """A factor such as 1 - 2^-11 leaves every product on the same side of a stored number."""
-        mantissas = np.abs(np.frexp(x.flat[:: 1 + x.size // 251])[0])
-        near = np.minimum(mantissas - 0.5, 1 - mantissas) < 4 * self.format.unit
-        return 5 * np.count_nonzero(near & (mantissas > 0)) > near.size
 
     def div(self, a: Any, b: Any) -> Estimate:
         """Also as a product with the reciprocal, in float32 or as a constant."""

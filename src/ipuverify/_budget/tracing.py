@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipuverify._budget import movement
+from ipuverify._budget import composites, movement
 from ipuverify._budget.arithmetic import Arithmetic, stepped
 from ipuverify._budget.budget import Budget
 from ipuverify._budget.estimate import Estimate, History
@@ -73,18 +73,13 @@ def _is_composite(func: Any) -> bool:
     return composite and _describe(func)[0] not in RULES
 
 
-@functools.cache
-def _decompositions() -> Mapping[Any, Any]:
-    from torch._decomp import core_aten_decompositions
-
-    return core_aten_decompositions()
-
-
 class _Tracer(TorchDispatchMode):
     def __init__(self, lowering: Lowering, limits: Limits) -> None:
         super().__init__()
         self.lowering, self.limits, self.shadows = lowering, limits, Shadows()
         self._made: set[int] = set()
+        # The ops that are being spelt out, each with the format of its first operand.
+        self._spelling: dict[Any, Format] = {}
         self._originals: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
@@ -147,10 +142,7 @@ class _Tracer(TorchDispatchMode):
             return self._cast(func, args, kwargs, history)
         if name == "_local_scalar_dense":
             return func(self._settled(args[0], "a rounded result as a Python number"))
-        if name == "_scaled_dot_product_flash_attention_for_cpu":
-            with self:
-                return _attention(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise _NoRule(f"random numbers ({func}); is a module in training mode?")
         arguments = dict(zip(names, args, strict=False)) | kwargs
         moves = name in movement.MOVES and movement.only_copies(func, arguments)
@@ -173,7 +165,7 @@ class _Tracer(TorchDispatchMode):
             return out
         if name in RULES:
             return self._by_rule(func, args, kwargs, target, history)
-        return self._decomposed(func, args, kwargs)
+        return self._decomposed(func, args, kwargs, target)
 
     def _exactly(self, out: Any, target: Tensor | None, history: History) -> Any:
         if target is not None and self.shadows.history(target):
@@ -181,7 +173,11 @@ class _Tracer(TorchDispatchMode):
         return out
 
     def _arithmetic(self, dtype: torch.dtype, history: History) -> Arithmetic:
-        return Arithmetic(_format(dtype), self.lowering, self.limits, history)
+        format = _format(dtype)
+        # torch's spellings work in float32, but a kernel may store each of their steps.
+        for stored in self._spelling.values():
+            format = stored.unbounded if stored.digits < format.digits else format
+        return Arithmetic(format, self.lowering, self.limits, history)
 
     def _operand(self, x: Any, dtype: torch.dtype, rounds: bool) -> Any:
         if not isinstance(x, Tensor):
@@ -246,19 +242,22 @@ class _Tracer(TorchDispatchMode):
         self.shadows.write(out, x, history)
         return out
 
-    def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """torch can spell many of its ops out in simpler ones."""
-        decomposition = _decompositions().get(func)
-        if decomposition is None:
+    def _decomposed(self, func: Any, args: Any, kwargs: Any, target: Tensor | None) -> Any:
+        spelling = composites.spelling(func, _describe(func)[0])
+        # Some of torch's spellings lead back to the op itself.
+        if spelling is None or func in self._spelling:
             raise NotImplementedError
+        self._spelling[func] = _format(next(_tensors(*args)).dtype)
         try:
             with self:
-                out = decomposition(*args, **kwargs)
+                out = spelling(*args, **kwargs)
+                if out is NotImplemented:
+                    raise NotImplementedError
+                return out if target is None else target.copy_(out)
         except _NoRule:
-            out = NotImplemented
-        if out is NotImplemented:
-            raise NotImplementedError
-        return out
+            raise NotImplementedError from None
+        finally:
+            del self._spelling[func]
 
 
 def _require_one_dtype(func: Any, args: Sequence[Any]) -> None:
@@ -266,26 +265,6 @@ def _require_one_dtype(func: Any, args: Sequence[Any]) -> None:
     inner = b.shape[-2] if b.ndim > 1 else b.shape[0]
     if len({t.dtype for t in tensors}) > 1 or a.shape[-1] != inner or a.shape[:-2] != b.shape[:-2]:
         func(*args)  # raises torch's own error
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = scores.masked_fill(
-            torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -np.inf
-        )
-    if attn_mask is not None:
-        scores = scores + attn_mask
-    return scores.softmax(-1) @ value, torch.zeros(scores.shape[:-1])
 
 
 def _half_peak(inputs: Sequence[Any]) -> float:

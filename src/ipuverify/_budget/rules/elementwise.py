@@ -86,7 +86,10 @@ def power(ar: Arithmetic, base: Any, exponent: Any) -> Estimate:
 
 
 def _elementary(name: str, ar: Arithmetic, x: Estimate, pole: bool = False) -> Estimate:
-    return ar.function(through(in_float64(name), x, pole=pole))
+    y = through(in_float64(name), x, pole=pole)
+    if name in ("sin", "cos") and (lost := x.reach() > 1).any():  # no secant follows a whole wave
+        y = y.loosened(2.0 * lost)
+    return ar.function(y)
 
 
 for _name in "exp exp2 expm1 log1p tanh erf erfc sin cos sinh cosh atan asinh".split():
@@ -172,7 +175,9 @@ def gelu_backward(ar: Arithmetic, grad: Estimate, x: Estimate, approximate: str 
     steps = np.square(slope.value) + _gelu_steps(x.value) * near / 4
     if approximate == "tanh":  # 1 - tanh^2 cancels, and is multiplied by a cubic
         steps = steps + np.square(0.4 * x.value + 0.054 * x.value**3) * near
-    return ar.mul(grad, ar.function(slope, steps))
+    # In the far tail, 1 + erf is 0 or a float32 roundoff.
+    lost = (np.abs(slope.value) + FLOAT.unit) * (x.value <= -6)
+    return ar.mul(grad, ar.function(slope.loosened(lost if lost.any() else None), steps))
 
 
 def _activation(name: str, ar: Arithmetic, x: Estimate, *args: Any, **kwargs: Any) -> Estimate:

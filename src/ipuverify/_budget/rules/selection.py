@@ -16,7 +16,9 @@ def _stored(ar: Arithmetic, x: Any) -> Estimate:
     return x if isinstance(x, Estimate) else Estimate(ar.format.nearest(np.asarray(x, np.float64)))
 
 
-def _applied(how: Any, function: Any, ar: Arithmetic, *operands: Any) -> Estimate:
+def _applied(how: Any, function: Any, ar: Arithmetic, *operands: Any, **options: Any) -> Estimate:
+    if options:
+        raise NotImplementedError
     return how(function, *(_stored(ar, x) for x in operands))
 
 
