@@ -46,6 +46,8 @@ def _moved(row: Row, target: str) -> Row:
 def _require_fit(check: Check, saved: _replay.SavedFailure, name: str) -> None:
     """The layer may have changed since, or numpy's random numbers."""
     try:
+        if not check.replicas >= 1:
+            raise ValueError(f"it has {check.replicas} replicas")
         operands, tensors = check.operands, check.tensors
         fits = all(
             key in tensors and tensors[key].shape == tuple(o.shape) for key, o in operands.items()

@@ -15,6 +15,8 @@ from ipuverify._budget.checks import sigmas
 FEW = 8
 # Errors beyond this many budgeted deviations are not a matter of a few bits.
 _NOISE = 16
+# What a gain leaves unexplained may be this many deviations: applying it costs a rounding too.
+_SCATTER = 1.5
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,16 @@ def _gain(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:
     clear = expected.abs() > 8 * allowed
     if len(expected[clear].unique()) < FEW or not actual.isfinite().all():
         return None
-    ratios = (actual / expected)[clear]
-    weights = ((deviation / expected)[clear].square() + 1e-30).reciprocal()
-    gain = float((ratios * weights).sum() / weights.sum())
     dtype = samples[0].copies.dtype
     ulp = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
-    residual = (actual - gain * expected).abs()
-    scale = max(1.0, abs(gain))
-    spread = float(((residual / scale / deviation)[clear & (deviation > 0)]).square().mean())
+    # A value that was exact is rounded all the same once it has been scaled.
+    ratios, noise = (actual / expected)[clear], (deviation / expected.abs())[clear]
+    weights = noise.clamp(min=max(ulp / 6, 1e-12)) ** -2
+    gain = float((ratios * weights).sum() / weights.sum())
+    residual, scale = (actual - gain * expected).abs(), max(1.0, abs(gain))
+    spread = float(((ratios - gain).square() * weights).mean()) / scale**2
     slack = scale * allowed + ulp * actual.abs()
-    if not (residual <= slack).all() or spread > samples[0].limits.rms ** 2:
+    if not (residual <= slack).all() or spread > _SCATTER**2:
         return None
     if gain == 0:
         return "every value is zero"
@@ -185,4 +187,4 @@ def _disagreement(sample: Sample) -> str | None:
     if not ((copies - sample.actual).abs() > 2 * sample.allowed).any():
         return None
     right = len(copies) - len(sample.failing)
-    return f"replicas disagree: of {len(copies)} copies of it, {right or 'none'} within the budget"
+    return f"replicas disagree: {right or 'none'} of {len(copies)} copies are within the budget"

@@ -1,0 +1,65 @@
+import pytest
+
+from ipuverify._attempt import attempt
+from ipuverify._diagnosis import diagnose
+from ipuverify._errors import DeviceError
+from ipuverify._failure import explain, failure_text
+
+MLP = {"tokens": 4, "hidden": 16, "intermediate": 36}
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_one_shards_weights_are_found_at_their_stage_and_replicas(broken, rounding):
+    mesh = {"data_parallel": 2, "shards": 9, "rounding": rounding}
+    with broken("last_shard_repeats_the_first", "gated_mlp", **MLP, **mesh) as check:
+        found = diagnose(check, check.run())
+    assert (found.stage, found.replicas) == ("up_proj", [8, 17])
+    assert found.symptoms == ["one shard's columns: only columns 32 to 35, shard 8 of 9"]
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_a_replica_that_is_alone_in_being_wrong_is_named(broken, rounding):
+    with broken(
+        "one_replica_misses_a_share", "gated_mlp", "float16", "normal", rounding, **MLP, shards=6
+    ) as check:
+        found = diagnose(check, check.run())
+    assert (found.stage, found.replicas) == ("y", [5])
+    assert found.symptoms == ["replicas disagree: 5 of 6 copies are within the budget"]
+
+
+def test_a_stage_is_not_blamed_for_its_inputs(broken):
+    with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
+        stages = check.compare_stages(check.execute(*(s.name for s in check.row.layer.stages))[0])
+        assert [each.name for each in stages if not each.verdict.ok] == ["gate_proj", "up_proj"]
+        assert diagnose(check, check.run()).stage == "gate_proj"
+
+
+def test_each_gradient_is_described_by_itself(broken):
+    with broken("gradient_summed_twice", "gated_mlp_gradient", **MLP, shards=4) as check:
+        found = diagnose(check, check.run())
+    assert found.stage is None and found.replicas == [0, 1, 2, 3]
+    gain = "a constant gain of 4, which equals `shards`"
+    assert found.symptoms == [f"in d_{name}, {gain}" for name in ("x", "gate", "up", "down")]
+
+
+def test_a_failure_says_what_where_how_much_by_which_rule_and_how_to_rerun(broken):
+    with broken("sum_over_every_replica", "gated_mlp", **MLP, shards=2, data_parallel=2) as check:
+        entry, outcome = attempt(check, "test")
+        explain(check, outcome, entry, save=False)
+    first, *rest = failure_text(entry | {"rerun": "pytest"}).splitlines()
+    assert first.startswith("gated_mlp-popxl-float16") and "of 128 elements are outside" in first
+    labels = [line.split(":")[0] for line in rest]
+    assert labels == ["  over", "  worst", "  rule", "  stage", "  where", "  rerun"]
+    assert "replay_file" not in entry
+
+
+def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkeypatch):
+    def lost(*args):
+        raise DeviceError("the worker died")
+
+    with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
+        entry, outcome = attempt(check, "test")
+        monkeypatch.setattr(check.target, "run", lost)
+        explain(check, outcome, entry)
+    assert entry["status"] == "fail" and entry["replay_file"]
+    assert "the worker died" in entry["diagnosis"][0]

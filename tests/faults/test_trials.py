@@ -1,0 +1,119 @@
+"""The trial itself must not flatter the suites. `ipuverify faults` runs the whole catalogue."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ipuverify._cli import main
+from ipuverify._emulator.ops import OPS
+from ipuverify._faults import changes, rules
+from ipuverify._faults.changes import Change, catalogue
+from ipuverify._faults.quick import QuickSuites
+from ipuverify._faults.trial import run_trial
+from ipuverify._layer import find_layer
+from ipuverify._targets import open_target
+
+ROWS = {"dtype": "float32", "frontend": "popxl"}
+
+
+@pytest.fixture(scope="module")
+def suites():
+    return QuickSuites(3, open_target("emulator"))
+
+
+def of_the_root(replacement, *, correct=False):
+    return Change("op:sqrt", replacement, {"rms_norm": "normed"}, ROWS, correct)
+
+
+def unchanged(real, c, x):
+    return real(c, x)
+
+
+def as_a_quotient(real, c, x):
+    return c.round(x / real(c, x + 1e-37))
+
+
+def doubled(real, c, x):
+    return 2 * real(c, x)
+
+
+def raising(real, c, x):
+    raise RuntimeError("no such kernel")
+
+
+@pytest.mark.parametrize(
+    ("replacement", "correct", "result"),
+    [
+        (doubled, False, "caught"),
+        (as_a_quotient, True, "passed"),
+        (as_a_quotient, False, "missed"),
+        (doubled, True, "false alarm"),
+        (unchanged, False, "no effect"),
+        (unchanged, True, "no effect"),
+        (raising, False, "crashed"),
+    ],
+)
+def test_only_a_real_catch_or_a_real_pass_counts(suites, replacement, correct, result):
+    before = OPS["sqrt"]
+    trial = run_trial(of_the_root(replacement, correct=correct), suites)
+    assert (trial.result, trial.ok) == (result, result in ("caught", "passed"))
+    assert OPS["sqrt"] is before
+
+
+def test_a_case_that_fails_anyway_catches_nothing(suites):
+    with of_the_root(doubled).applied():
+        assert run_trial(of_the_root(as_a_quotient), suites).result == "unsound"
+
+
+def test_the_cases_are_those_of_an_ordinary_run(suites, tmp_path):
+    options = ["--seed=3", f"--out={tmp_path}", "--reports=none"]
+    assert main(["run", "-k", "rms_norm-popxl-float32", *options]) == 0
+    entries = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    ran = [entry["id"] for entry in entries if entry["type"] == "case"]
+    assert ran and ran == [c.row.case_id(c.case) for c in suites.checks("rms_norm", ROWS)]
+
+
+def test_every_change_applies_and_touches_suites_that_exist(suites):
+    every = catalogue().values()
+    assert sum(not change.correct for change in every) >= 48
+    assert sum(change.correct for change in every) >= 10
+    for change in every:
+        with change.applied():
+            assert change.summary != "None"
+        for name, stage in change.layers.items():
+            stages = [each.name for each in find_layer(name, "ipuverify").stages]
+            assert change.correct or stage in (stages or [None]), change.name
+            assert next(suites.checks(name, change.rows), None), change.name
+
+
+def test_each_usual_rule_draws_its_line_where_its_source_does():
+    exact = torch.tensor([1.0, 0.01], dtype=torch.float64)
+    native = exact.half()
+
+    def off(by):
+        return (exact + torch.tensor([0, by])).half()[None], native, exact
+
+    assert rules._assert_close(*off(1e-5)) and not rules._assert_close(*off(4e-5))
+    assert rules._decimals(*off(1.4e-3)) and not rules._decimals(*off(1.6e-3))
+    assert rules._twice_torch(*off(0)) and not rules._twice_torch(*off(1e-5))
+    for accepts in (rules._assert_close, rules._decimals, rules._twice_torch):
+        assert not accepts(*off(torch.nan))
+
+
+def test_the_command_prints_the_table_and_fails_on_a_miss(capsys, monkeypatch):
+    assert main(["faults", "--jobs=1", "Gate-And-Up"]) == 0
+    out = capsys.readouterr().out
+    (row,) = (line.split() for line in out.splitlines() if line.startswith("gate_and_up"))
+    assert row[1] == "caught" and row[3] == "gate_proj" and float(row[4]) > 1
+    assert "right stage for 1 of 1" in out
+    harmless = replace(catalogue()["softmax_fused"], correct=False)
+    monkeypatch.setitem(changes._defined, harmless.name, harmless)
+    assert main(["faults", "--jobs=1", harmless.name]) == 1
+    assert "MISSED" in capsys.readouterr().out
+
+
+def test_an_unknown_name_is_refused(capsys):
+    assert main(["faults", "gremlin"]) == 2
+    assert "see --list" in capsys.readouterr().err
