@@ -1,4 +1,4 @@
-"""popxl-addons' checkpoints and 4-bit weights."""
+"""popxl-addons' checkpoints, repeated graphs and 4-bit weights."""
 
 from types import SimpleNamespace
 
@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from popxl_addons.layers.linear_gq import LinearGQ
 from popxl_addons.ops import group_quantize_decompress as quantising
 from popxl_addons.testing_utils import TensorInput, run_module
+from popxl_addons.transforms.repeat_graph import repeat_graph
 
 
 def counter():
@@ -33,6 +34,19 @@ def test_a_checkpoint_restores_the_state_and_replaces_only_its_own_files(tmp_pat
     assert resumed.get_named_tensors_data().a.count == resumed.session_state["steps"] == 3
     with pytest.raises(ValueError, match=r"a\.count"):
         resumed.load_checkpoint(tmp_path / "old", "error")
+
+
+def test_a_repeated_main_graph_streams_and_updates_a_shard_in_each_pass():
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        variable, shard = popxl.replica_sharded_variable([0.0, 10.0])
+        shard += 1
+        stream = addons.host_store(popxl.ops.collectives.replicated_all_gather(shard))
+    repeat_graph(ir.main_graph, 3)
+    ir.num_host_transfers = 3
+    with popxl.Session(ir, "ipu_hw") as session:
+        assert session.run()[stream][:, 1].tolist() == [[1, 11], [2, 12], [3, 13]]
+    assert session.get_tensor_data(variable).tolist() == [3, 13]
 
 
 def test_four_codes_pack_into_a_word_highest_first():

@@ -39,7 +39,6 @@ NAMES = {
     "popxl_addons.transforms": "pipelined_execution",
     "popxl_addons.transforms.pipelining": "pipelined_execution",
     "popxl_addons.transforms.recomputation": "add_recompute_inputs",
-    "popxl_addons.transforms.repeat_graph": "repeat_graph",
 }
 
 
