@@ -63,7 +63,7 @@ class Check:
 
     @cached_property
     def lowering(self) -> Lowering:
-        options = {
+        options: dict[str, Any] = {
             "partials": self.row.partials,
             "arithmetic": self.target.arithmetic,
             "rounding": self.case.rounding if self.target.arithmetic == "ipu" else "nearest",

@@ -234,3 +234,24 @@ def test_the_sine_of_a_coarse_angle_is_no_failure(k):
         return (x * x).sin()
 
     assert compare(wave(x), wave, x).status != "fail"
+
+
+def test_equal_numbers_part_under_stochastic_rounding(k):
+    """Their errors do not cancel, and each moves a whole column."""
+    x, gain = k.normal(1, 64).expand(8, -1), k.normal(64)
+    signs = torch.tensor([1, -1, 1, -1, 1, -1, 1, -0.9]).half().expand(256, -1)
+
+    def reference(x, gain, signs):
+        return signs @ (x * gain)
+
+    actual = k.linear(signs, k.stochastic(x.float() * gain).T, store=k.stochastic)
+    assert_matches(actual, reference, x, gain, signs, rounding="stochastic")
+
+
+def test_addcmul_may_scale_before_it_multiplies(k):
+    x = k.normal(256, 256).float()  # whose squares are exact
+
+    def reference(x):
+        return torch.addcmul(torch.zeros_like(x), x, x, value=3 / 2**10 + 2**-30)
+
+    assert_matches((3 / 2**10 + 2**-30) * x * x, reference, x)

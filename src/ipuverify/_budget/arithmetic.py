@@ -63,7 +63,7 @@ class Arithmetic:
     def disturbed(self, x: Estimate, variance: Array, key: Array | None = None) -> Estimate:
         """Adds a new random error, which elements with the same `key` share."""
         count = min(fewest_samples(x, default=noise.MOST), noise.affordable(x.value))
-        samples = noise.draw(x.value if key is None else key, variance, count)
+        samples = noise.draw(x.value if key is None else key, variance, count, self.stochastic)
         if x.samples is not None:
             samples = samples + x.samples[:count]
         return Estimate(x.value, total(x.variance, variance), samples, x.bound)

@@ -56,6 +56,9 @@ class Errors:
         self.samples = self.samples.astype(np.float32)
         if not np.isfinite(self.samples.sum()):
             self.samples = np.nan_to_num(self.samples, nan=0, posinf=0, neginf=0)
+        # They say how errors go together. Their own size may be low, by chance or by cancelling.
+        size = np.sqrt(np.einsum("sij,sij->ij", self.samples, self.samples) / len(samples))
+        self.samples /= np.maximum(size, 1e-3)
 
     def root_mean_square(self) -> Finding:
         """Elements that share an error count as fewer, as the samples' overlap shows."""

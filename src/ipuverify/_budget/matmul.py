@@ -47,7 +47,7 @@ class _Side:
         """Each vector's mean and variance, outliers aside."""
         some = self.wide[..., :: -(-self.x.shape[-1] // 256)]
         distance = np.abs(some - np.median(some, -1, keepdims=True))
-        usual = distance <= 6 * np.median(distance, -1, keepdims=True)
+        usual = ~(distance > 6 * np.median(distance, -1, keepdims=True))
         return some.mean(-1, where=usual, keepdims=True), some.var(-1, where=usual, keepdims=True)
 
     @cached_property

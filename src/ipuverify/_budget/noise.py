@@ -14,17 +14,28 @@ def _signs() -> Array:
     return 2 * np.random.default_rng(0).integers(2, size=(MOST, 1 << 16), dtype=np.int8) - 1
 
 
-def draw(key: Array, variance: Array, count: int) -> Array:
-    """[count, *shape] errors of one standard deviation each. Opposite keys get opposite signs."""
-    key = np.asarray(key, np.float32)
-    bits = np.abs(key).reshape(-1).view(np.uint32)
-    # Two rounds of multiplicative hashing, since many keys end in a run of zero bits.
-    bits *= np.uint32(0x9E3779B1)
+def _hashed(bits: Array) -> Array:
+    """Two rounds of multiplicative hashing, since many keys end in a run of zero bits."""
+    bits = bits * np.uint32(0x9E3779B1)
     bits ^= bits >> np.uint32(15)
     bits *= np.uint32(0x85EBCA6B)
-    bits >>= np.uint32(16)
+    return bits >> np.uint32(16)
+
+
+def draw(key: Array, variance: Array, count: int, stochastic: bool = False) -> Array:
+    """[count, *shape] errors of one standard deviation each. Opposite keys get opposite signs.
+
+    Stochastic rounding takes equal numbers apart, and so does every other draw of it. The rest
+    stand for the ops that round to nearest all the same.
+    """
+    key = np.asarray(key, np.float32)
+    bits = np.abs(key).reshape(-1).view(np.uint32)
+    signs = _signs()[:count].take(_hashed(bits), 1)
+    if stochastic:
+        places = np.arange(bits.size, dtype=np.uint32) * np.uint32(0x27D4EB2F)
+        signs[1::2] = _signs()[1:count:2].take(_hashed(bits ^ places), 1)
     size = np.copysign(np.sqrt(variance).astype(np.float32), key)
-    return _signs()[:count].take(bits, 1).reshape(count, *key.shape) * size
+    return signs.reshape(count, *key.shape) * size
 
 
 def affordable(value: Array, cost: float = 0.0) -> int:
