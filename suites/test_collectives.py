@@ -7,6 +7,7 @@ from ipuverify.references.groupings import every_grouping
 from ipuverify.strategies import cases, groupings, shapes, sizes
 
 FLOATS = ["float32", "float16", "bfloat16"]
+SHAPES = shapes(long=2500)
 EXACT = {"distributions": ["distinct"], "stochastic": False}
 
 # popxl's forms of each operator. The other front ends have one form, and ignore it.
@@ -23,7 +24,7 @@ def reductions(operators, forms, default, **options):
     def shape(drawn):
         """addons' gather cannot drop padding."""
         even = drawn["form"] == "strided_scatter_gather"
-        return shapes(rank=2).map(lambda rest: [drawn["group_size"], *rest]) if even else shapes()
+        return shapes(rank=2).map(lambda rest: [drawn["group_size"], *rest]) if even else SHAPES
 
     return cases(
         groupings(),
@@ -95,7 +96,7 @@ MODES = st.sampled_from(["concat", "new_axis", "auto", "flat"])
 
 
 @pytest.mark.layer("all_gather")
-@given(case=cases(groupings(), shape=shapes(), mode=MODES, axis=gather_axes, **EXACT))
+@given(case=cases(groupings(), shape=SHAPES, mode=MODES, axis=gather_axes, **EXACT))
 def test_every_member_gets_its_groups_tensors_in_order(verify, case):
     verify(case)
 

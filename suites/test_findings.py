@@ -50,7 +50,7 @@ def test_a_slice_keeps_the_other_axes_in_order(example):
 
 @finding("strided_repeat", 'repeat_shard("strided") misorders unequal counts')
 def test_strided_repeats_of_a_shard_are_neighbours(example):
-    example("distinct", hidden=6, shards=3, copies=2)
+    example("distinct", hidden=8, shards=4, copies=2)
 
 
 @finding("half_mean", "a float16 mean overflows when its sum does")
@@ -63,6 +63,8 @@ def test_adding_an_epsilon_keeps_a_half_from_zero(example):
     example(shape=[8, 64], eps=1e-8)
 
 
+# The defect is in the hardware's assembly, so the IPU Model never had it.
+@pytest.mark.rows(target=["emulator", "ipu_hw"])
 @finding("half_gelu", "the float16 GELU has other constants than the tanh form")
 def test_the_half_gelu_is_the_tanh_form(example):
     example(shape=[8, 64])

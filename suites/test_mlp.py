@@ -1,7 +1,11 @@
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
+from ipuverify import Case
 from ipuverify.strategies import cases, meshes, multiples, sizes, sometimes, widths
+
+ACTIVATIONS = ["gated_silu", "gelu", "relu"]
 
 
 @pytest.mark.layer("gated_mlp", "gated_mlp_gradient", "row_parallel_linear")
@@ -15,3 +19,15 @@ from ipuverify.strategies import cases, meshes, multiples, sizes, sometimes, wid
 )
 def test_sharding_does_not_change_the_mlp(verify, case):
     verify(case)
+
+
+@pytest.mark.layer("activation")
+@given(case=cases(activation=st.sampled_from(ACTIVATIONS), tokens=sizes(12), hidden=widths()))
+def test_each_activation_is_its_formula(verify, case):
+    verify(case)
+
+
+@pytest.mark.layer("activation")
+def test_each_activation_on_every_float16_number_from_tiny_to_huge(verify):
+    sweep = {"tokens": 56, "hidden": 1024, "sweep": True}
+    verify.each(Case(sweep | {"activation": name}) for name in ACTIVATIONS)

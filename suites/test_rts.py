@@ -10,6 +10,7 @@ from ipuverify.strategies import cases, divisors, groupings, shapes
 
 # The SDK refuses RTS on a lone replica.
 GROUPINGS = groupings(group_size=64).filter(lambda each: each["replicas"] > 1)
+SHAPES = shapes(long=2500)
 SHARDED = st.sampled_from(["variable", "buffer"])
 COPY = {"update": "copy", "distributions": ["distinct"], "stochastic": False, "steps": 2}
 
@@ -44,7 +45,7 @@ def test_every_valid_sharding_keeps_what_is_written(verify):
         GROUPINGS,
         shard_over=divisors("group_size"),
         storage=SHARDED,
-        shape=shapes(),
+        shape=SHAPES,
         update="add",
         steps=2,
         stochastic=False,
@@ -59,11 +60,11 @@ IN_SHARDS = cases(
     GROUPINGS,
     shard_over=divisors("group_size"),
     storage=SHARDED,
-    shape=shapes(),
+    shape=SHAPES,
     retrieval_mode="all_replicas",
     **COPY,
 )
-WHOLE = cases(GROUPINGS, storage="remote", shape=shapes(), retrieval_mode=RETRIEVAL, **COPY)
+WHOLE = cases(GROUPINGS, storage="remote", shape=SHAPES, retrieval_mode=RETRIEVAL, **COPY)
 
 
 @pytest.mark.layer("rts_variable")

@@ -108,9 +108,17 @@ def divisors(name: str) -> Any:
     return lambda drawn: st.sampled_from(definitions.divisors(_earlier(drawn, name)))
 
 
-def shapes(rank: int = 3, length: int = 7) -> st.SearchStrategy[list[int]]:
-    """Up to `rank` dimensions of up to `length`, so that few group sizes divide them."""
-    return sizes(rank).flatmap(lambda n: st.lists(sizes(length), min_size=n, max_size=n))
+def shapes(rank: int = 3, length: int = 7, long: int = 0) -> st.SearchStrategy[list[int]]:
+    """Up to `rank` dimensions of up to `length`, so that few group sizes divide them.
+
+    With `long`, some are vectors of up to that length, for code that works in chunks.
+    """
+
+    def of_kind(kind: int) -> st.SearchStrategy[list[int]]:
+        lengths = [sizes(length)] * kind if kind <= rank else [sizes(long)]
+        return st.tuples(*lengths).map(list)
+
+    return sizes(rank + bool(long)).flatmap(of_kind)
 
 
 def _require_size(size: int) -> int:

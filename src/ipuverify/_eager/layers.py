@@ -70,6 +70,10 @@ def gated_mlp(
     return _run(partial(mlp_stages, shards=shards), x, dy, weights, shards)
 
 
+def activate(x: Tensor, activation: str) -> Tensor:
+    return getattr(functional, activation.removeprefix("gated_"))(x)
+
+
 def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor, shards: int) -> Tensors:
     partial = x @ held(weight, len(x), (shards, 1)).mT
     return {"partial": partial, "y": summed(partial, shards) + bias}

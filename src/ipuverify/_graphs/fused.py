@@ -22,6 +22,10 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
+def activate(x: popxl.Tensor, *, activation: str) -> popxl.Tensor:
+    return _ACTIVATIONS[activation](x)
+
+
 class _Weights:
     """Makes variables, and remembers how to fill each. Matrices are stored as [out, in] if
     `transposed`, and otherwise as [in, out].

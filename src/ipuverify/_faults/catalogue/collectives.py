@@ -49,6 +49,12 @@ def tail_left_out(real: Any, c: Any, x: Any, **options: Any) -> Any:
     return np.where(done.reshape(c.out.shape), real(c, x, **options), x)
 
 
+@fault(_REDUCE, HALF, reduce_scatter=None, all_reduce=None)
+def later_chunks_left_out(real: Any, c: Any, x: Any, operator: str) -> Any:
+    """Only the first 512 elements of a row are reduced, and the rest are the first member's."""
+    return np.where(np.arange(x.shape[-1]) < 512, real(c, x, operator), x[:, :1])
+
+
 @fault("_emulator.ops.collectives:to_shards", HALF, rts_variable=None, reduce_scatter=None)
 def padding_among_the_data(real: Any, flat: Any, count: int, rotation: int = 0) -> Any:
     """An uneven tensor is dealt out evenly, so padding ends several shards and not the last."""

@@ -61,38 +61,38 @@ def square_weight_not_transposed(real: Any, self: Any, weights: Any) -> Any:
     return real(self, weights | {"down": down.T if down.shape == down.T.shape else down})
 
 
-@fault("op:geluerf", FLOAT, fused_layer_norm_mlp="product")
+@fault("op:geluerf", FLOAT, fused_layer_norm_mlp="product", activation=None)
 def tanh_gelu_for_erf(real: Any, c: Any, x: Any) -> Any:
     """The tanh approximation stands in for the erf GELU."""
     return arithmetic.gelu(c.fpu, x, c.out.dtype)
 
 
-@fault("op:geluerf", HALF, fused_layer_norm_mlp="product")
+@fault("op:geluerf", HALF, fused_layer_norm_mlp="product", activation=None)
 def quick_gelu_for_erf(real: Any, c: Any, x: Any) -> Any:
     """x * sigmoid(1.702 x) stands in for the erf GELU."""
     return c.round(x * arithmetic.sigmoid(1.702 * x))
 
 
-@fault("op:swish", HALF, gated_mlp="activated")
+@fault("op:swish", HALF, gated_mlp="activated", activation=None)
 def sigmoid_from_a_table(real: Any, c: Any, x: Any) -> Any:
     """The sigmoid is interpolated from a table with steps of 1/4, and is up to 0.0008 off."""
     knots = np.arange(-20, 20.25, 0.25)
     return c.round(x * np.interp(x, knots, arithmetic.sigmoid(knots)))
 
 
-@fault("op:swish", HALF, gated_mlp="activated")
+@fault("op:swish", HALF, gated_mlp="activated", activation=None)
 def negative_tail_cut_off(real: Any, c: Any, x: Any) -> Any:
     """swish gives zero below -6, where the true value is under 0.015."""
     return real(c, x) * (x >= -6)
 
 
-@fault("op:swish", HALF, gated_mlp="activated")
+@fault("op:swish", HALF, gated_mlp="activated", activation=None)
 def exponential_out_of_range(real: Any, c: Any, x: Any) -> Any:
     """The sigmoid is e^x / (1 + e^x), which is NaN from 88.7 up."""
     return c.round(x * c.round(np.exp(x) / (1 + np.exp(x))))
 
 
-@fault("op:swish", FLOAT, gated_mlp="activated")
+@fault("op:swish", FLOAT, gated_mlp="activated", activation=None)
 def nan_at_the_overflow_edge(real: Any, c: Any, x: Any) -> Any:
     """The sigmoid is NaN for gates from 87 to 89, where e^-x leaves the normal numbers."""
     return np.where(np.abs(x - 88) < 1, np.float32("nan"), real(c, x))

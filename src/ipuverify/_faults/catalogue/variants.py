@@ -57,7 +57,7 @@ def rows_summed_one_by_one(real: Any, fpu: Any, x: Any, axes: tuple[int, ...]) -
     return x
 
 
-@variant("op:swish", "gated_mlp", "fused_rms_norm_mlp", rows=HALF | POPXL)
+@variant("op:swish", "gated_mlp", "fused_rms_norm_mlp", "activation", rows=HALF | POPXL)
 def swish_rounds_once(real: Any, c: Any, x: Any) -> Any:
     """swish does not store its sigmoid."""
     return c.round(real(unrounded(c), x))

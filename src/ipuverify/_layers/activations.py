@@ -1,0 +1,29 @@
+"""The activations alone, where no matmul hides a small value's error behind a large one's."""
+
+import torch
+from torch import Tensor
+
+from ipuverify._layer import Layer, token_rows
+from ipuverify.references.blocks import ACTIVATIONS
+
+
+def _sweep(x: Tensor, sweep: bool = False) -> dict[str, Tensor]:
+    """float16 numbers in order, from 2^-13 up and in both signs, with a row of 1,024 for each power
+    of two. Smaller ones have subnormal results.
+    """
+    if not sweep:
+        return {}
+    sizes = (0x800 + torch.arange(x.numel() // 2)).to(torch.int16).view(torch.float16)
+    return {"x": torch.cat([sizes, -sizes]).view(x.shape).to(x.dtype)}
+
+
+ACTIVATION = Layer(
+    "activation",
+    reference=lambda x, activation: ACTIVATIONS[activation](x),
+    operands=lambda tokens, hidden: {"x": token_rows(tokens, hidden)},
+    graphs={
+        "popxl": "ipuverify._graphs.fused:activate",
+        "torch": "ipuverify._eager.layers:activate",
+    },
+    derive=_sweep,
+)
