@@ -58,6 +58,15 @@ def test_the_status_is_the_programs(emulate, code, status):
     assert emulate("script.py", code=code)[0] == status
 
 
+def test_ending_the_command_ends_the_program():
+    Path("script.py").write_text("import numpy; print('ready', flush=True); input()")
+    command = [sys.executable, "-m", "ipuverify", "emulate", "script.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
 def test_arguments_reach_the_program_as_given(emulate, program):
     words = ["--seed", "x", "-m", "a b; $HOME", "--help", "--", "--python", ""]

@@ -128,6 +128,7 @@ def test_weights_are_written_updated_and_never_shared_with_the_caller(monkeypatc
         session.write_variables_data({weight: given})
         given[...] = 0
         assert_array_equal(session.run()[stream], (data @ data).repeat(2, 0))
+        session.get_tensor_data(weight)[...] = 0
         assert_array_equal(session.get_tensor_data(weight), data + 1)
         assert not given.any()
 

@@ -4,8 +4,10 @@ The program and every Python process that it starts find the emulator in place o
 """
 
 import argparse
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -60,6 +62,17 @@ def _program(module: list[str] | None, script: list[str]) -> list[str]:
     return script
 
 
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    """The program's status, as a shell would give it. It decides what a signal means."""
+    with subprocess.Popen(command, env=variables) as child:
+        previous = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        while child.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # the terminal sent it to both
+                child.wait()
+        signal.signal(signal.SIGTERM, previous)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
 def main(args: argparse.Namespace) -> int:
     if args.seed is not None and args.seed < 0:
         raise UsageError(f"--seed must be 0 or more, not {args.seed}")
@@ -68,11 +81,4 @@ def main(args: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     program = _program(args.module, args.script)
-    command = [_interpreter(args.python), *program]
-    with subprocess.Popen(command, env={**os.environ, **environment(args.seed)}) as child:
-        while child.returncode is None:
-            try:
-                child.wait()
-            except KeyboardInterrupt:
-                continue  # the program got it too, and decides what it means
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+    return _run([_interpreter(args.python), *program], {**os.environ, **environment(args.seed)})

@@ -200,7 +200,7 @@ class Session:
             if isinstance(t, Variable) and _reads_every_replica(t):
                 found[t] = self._weights.on_every_replica(t)
             else:
-                found[t] = _lent(t._data)
+                found[t] = t._data if isinstance(t._data, np.memmap) else t._data.copy()
         return found
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
@@ -249,10 +249,3 @@ def _log(message: str) -> None:
 
 def _reads_every_replica(t: Variable) -> bool:
     return t.retrieval_mode == "all_replicas" and t.replica_grouping.group_size > 1
-
-
-def _lent(data: np.ndarray) -> np.ndarray:
-    """A memmap is returned as it is, and a large array as a read-only view, not as a copy."""
-    if isinstance(data, np.memmap):
-        return data
-    return data.copy() if data.size < 1 << 22 else np.broadcast_to(data, data.shape)
