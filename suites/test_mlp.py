@@ -28,6 +28,6 @@ def test_each_activation_is_its_formula(verify, case):
 
 
 @pytest.mark.layer("activation")
-def test_each_activation_on_every_float16_number_from_tiny_to_huge(verify):
-    sweep = {"tokens": 56, "hidden": 1024, "sweep": True}
+def test_each_activation_on_every_float16_number_below_32768(verify):
+    sweep = {"tokens": 60, "hidden": 1024, "sweep": True}
     verify.each(Case(sweep | {"activation": name}) for name in ACTIVATIONS)

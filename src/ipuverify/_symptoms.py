@@ -118,7 +118,8 @@ def _gain(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:
         return None
     if gain == 0:
         return "every value is zero"
-    if abs(gain - 1) <= 6 / math.sqrt(weights.sum()):
+    # Correct rounding can lean by up to a fifth of a ULP.
+    if abs(gain - 1) <= max(6 / math.sqrt(weights.sum()), ulp / 5):
         return None
     if -ulp < gain - 1 < 0:
         return f"a constant gain of {gain:.8g}: short by under one ULP, as after truncation"

@@ -8,13 +8,16 @@ from ipuverify.references.blocks import ACTIVATIONS
 
 
 def _sweep(x: Tensor, sweep: bool = False) -> dict[str, Tensor]:
-    """float16 numbers in order, from 2^-13 up and in both signs, with a row of 1,024 for each power
-    of two. Smaller ones have subnormal results.
+    """The smallest float16 numbers, of both signs, in the order that the drawn x has.
+
+    In their own order, a row's neighbours would share the rounding of their sigmoid, and the check
+    of each row's gain takes errors to be independent.
     """
     if not sweep:
         return {}
-    sizes = (0x800 + torch.arange(x.numel() // 2)).to(torch.int16).view(torch.float16)
-    return {"x": torch.cat([sizes, -sizes]).view(x.shape).to(x.dtype)}
+    sizes = torch.arange(x.numel() // 2).to(torch.int16).view(torch.float16)
+    order = x.flatten().argsort(stable=True)
+    return {"x": torch.cat([sizes, -sizes])[order].view(x.shape).to(x.dtype)}
 
 
 ACTIVATION = Layer(
