@@ -39,9 +39,8 @@ def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
     if stage:
         words = str(culprit.verdict).splitlines()[0]
         lines.append(f"stage: `{stage}` is the first to leave its budget: {words}")
-    elif stages:
-        names = ", ".join(dict.fromkeys(each.name for each in stages))
-        lines.append(f"stage: none of {names} leaves its budget by itself")
+    elif passed := dict.fromkeys(each.name for each in stages if each.verdict.ok):
+        lines.append(f"stage: not found; each of {', '.join(passed)} is within its own budget")
     if not culprit.verdict.elements:
         return Diagnosis(stage, [], [], lines)
     samples = [_sample(check, each, alone=len(found) > 1) for each in found]
@@ -65,7 +64,9 @@ def _stages(check: Check) -> list[Comparison]:
     names = [stage.name for stage in check.row.layer.stages]
     if not names:
         return []
-    return list(check.compare_stages(check.execute(*names)[0]))
+    # Outputs come first, since a builder that returns no dict gives those alone, in order.
+    results = check.execute(*dict.fromkeys([*check.row.layer.outputs, *names]))[0]
+    return list(check.compare_stages({name: results[name] for name in names if name in results}))
 
 
 def _sample(check: Check, comparison: Comparison, *, alone: bool) -> Sample:

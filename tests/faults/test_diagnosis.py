@@ -1,3 +1,5 @@
+import pkgutil
+
 import pytest
 
 from ipuverify._attempt import attempt
@@ -32,6 +34,18 @@ def test_a_stage_is_not_blamed_for_its_inputs(broken):
         stages = check.compare_stages(check.execute(*(s.name for s in check.row.layer.stages))[0])
         assert [each.name for each in stages if not each.verdict.ok] == ["gate_proj", "up_proj"]
         assert diagnose(check, check.run()).stage == "gate_proj"
+
+
+def test_a_builder_that_gives_no_stages_has_none_blamed(broken, monkeypatch):
+    with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
+        run = pkgutil.resolve_name("ipuverify._graphs.modules:Call.run")
+
+        def output_alone(*args):
+            stages, loader = run(*args)
+            return stages["y"], loader
+
+        monkeypatch.setattr("ipuverify._graphs.modules.Call.run", output_alone)
+        assert diagnose(check, check.run()).lines == ["where: replicas 0-1 of 2"]
 
 
 def test_each_gradient_is_described_by_itself(broken):
