@@ -255,3 +255,14 @@ def test_addcmul_may_scale_before_it_multiplies(k):
         return torch.addcmul(torch.zeros_like(x), x, x, value=3 / 2**10 + 2**-30)
 
     assert_matches((3 / 2**10 + 2**-30) * x * x, reference, x)
+
+
+@pytest.mark.parametrize("exponent", [-16, -14, -12, -10, -9, -8, -7, -6])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_small_inputs_share_the_rounding_of_their_gate(k, exponent, sign):
+    for width in (1, 0.25):
+        x = (k.uniform(4, 1024, scale=width) + 1) * (sign * 2.0**exponent)
+        for actual in (silu(x), x * x.sigmoid(), x / (1 + (-x).exp())):
+            assert_matches(actual, silu, x)
+        for actual in (gelu(x), x * ((1 + (x * 0.5**0.5).erf()) / 2)):
+            assert_matches(actual, gelu, x)

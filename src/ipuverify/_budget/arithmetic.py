@@ -69,7 +69,12 @@ class Arithmetic:
         return Estimate(x.value, total(x.variance, variance), samples, x.bound)
 
     def round(
-        self, x: Estimate, steps: Array | None = None, addend: Any = None, even: bool = False
+        self,
+        x: Estimate,
+        steps: Array | None = None,
+        addend: Any = None,
+        even: bool = False,
+        alike: Array | None = None,
     ) -> Estimate:
         """Stores `x`.
 
@@ -77,6 +82,7 @@ class Arithmetic:
             steps: the variance of the op's inner roundings.
             addend: the value and variance of what was added to a larger stored number to give `x`.
             even: whether nothing suggests that `x` favours one side of the format's numbers.
+            alike: where it is not zero, elements with the same number round alike.
         """
         format, size = self.format, np.abs(x.value)
         finite = self._note_range(size)
@@ -100,6 +106,8 @@ class Arithmetic:
         else:
             # Values within a sixteenth of an ULP round alike.
             key = (np.floor(size / ulp * 16) + 0.5) * np.copysign(ulp, x.value)
+        if alike is not None:
+            key = np.where(alike == 0, key, alike)
         variance, bound = total(variance, steps), None
         underflows = size < (format.smallest_normal if format.flushes else format.tiny)
         if underflows.any():
@@ -194,7 +202,7 @@ class Arithmetic:
             inverse = self.to(self.format.unbounded).round(inverse)
         return self.round(linear(a.value / b.value, (inverse.value, a), (a.value, inverse)))
 
-    def function(self, y: Estimate, steps: Array | None = None, even: bool = False) -> Estimate:
+    def function(self, y: Estimate, steps: Array | None = None, **how: Any) -> Estimate:
         """Stores the result of an elementary function.
 
         `steps` is the sum of squares of what a lowering in several steps rounds on the way,
@@ -206,7 +214,7 @@ class Arithmetic:
         if error:
             size = np.abs(y.value) if steps is None else np.maximum(np.abs(y.value), steps**0.5)
             y = y.loosened(error * self.format.unit * size)
-        return self.round(y, None if steps is None else self.roundings(steps), even=even)
+        return self.round(y, None if steps is None else self.roundings(steps), **how)
 
 
 def _finite_peak(size: Array) -> float:

@@ -189,7 +189,7 @@ class _Tracer(TorchDispatchMode):
             return x.item()
         if x.dtype == torch.float32 and self.lowering.arithmetic == "ipu" and x.numel() <= 2**22:
             size = np.abs(estimate.value)
-            flushed = size * (size < FLOAT.smallest_normal)
+            flushed = FLOAT.smallest_normal * (size > 0) * (size < FLOAT.smallest_normal)
             return estimate.loosened(flushed) if flushed.any() else estimate
         return estimate
 

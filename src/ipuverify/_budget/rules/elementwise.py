@@ -98,6 +98,12 @@ for _name in ("log", "log2", "log10"):
     RULES[_name] = partial(_elementary, _name, pole=True)
 
 
+def _near_a_half(ar: Arithmetic, x: Array) -> Array:
+    """A gate is 1/2 plus a fraction of a small x, so that many x give the same stored gate."""
+    bands = np.floor(np.abs(x) * (8 / ar.format.unit)) + 1
+    return np.where(np.abs(x) < 2**-6, np.copysign(bands, x), 0)
+
+
 def _with_sigmoid(ar: Arithmetic, x: Estimate, y: Estimate, gain: Any, steps: Array) -> Estimate:
     """`y` is about `gain` times a sigmoid, which may be subnormal, or 0 if exp(-x) overflows."""
     if x.value.min(initial=0) < np.log(ar.format.smallest_normal):
@@ -107,7 +113,9 @@ def _with_sigmoid(ar: Arithmetic, x: Estimate, y: Estimate, gain: Any, steps: Ar
             y = y.loosened(np.abs(y.value) * vanishes)
     # From here up a sigmoid is a factor near 1.
     saturated = int(np.count_nonzero(x.value > -np.log(16 * ar.format.unit)))
-    return ar.function(y, steps, even=20 * saturated < x.value.size)
+    return ar.function(
+        y, steps, even=20 * saturated < x.value.size, alike=_near_a_half(ar, x.value)
+    )
 
 
 # 1 / (1 + exp(-x)) rounds the exponential and the sum, and x * sigmoid(x) the sigmoid too. These
@@ -166,7 +174,8 @@ def _gelu_steps(x: Array) -> Array:
 def gelu(ar: Arithmetic, x: Estimate, approximate: str = "none") -> Estimate:
     y, half = through(in_float64("gelu", approximate=approximate), x), x.value / 2
     steps = np.square(half) * _gelu_steps(x.value) * (np.abs(x.value) < 6)
-    return ar.function(y.loosened(_gelu_kernel(ar, x.value, y.value)), steps)
+    y = y.loosened(_gelu_kernel(ar, x.value, y.value))
+    return ar.function(y, steps, alike=_near_a_half(ar, x.value))
 
 
 @rule("gelu_backward")
@@ -177,7 +186,8 @@ def gelu_backward(ar: Arithmetic, grad: Estimate, x: Estimate, approximate: str 
         steps = steps + np.square(0.4 * x.value + 0.054 * x.value**3) * near
     # In the far tail, 1 + erf is 0 or a float32 roundoff.
     lost = (np.abs(slope.value) + FLOAT.unit) * (x.value <= -6)
-    return ar.mul(grad, ar.function(slope.loosened(lost if lost.any() else None), steps))
+    slope = slope.loosened(lost if lost.any() else None)
+    return ar.mul(grad, ar.function(slope, steps, alike=_near_a_half(ar, x.value)))
 
 
 def _activation(name: str, ar: Arithmetic, x: Estimate, *args: Any, **kwargs: Any) -> Estimate:
