@@ -33,6 +33,7 @@ jobs:
       - run: make check PYTHON=python3.11
       - run: make test
       - run: make verify ARGS="--out reports/runs/push"
+      - run: .venv/bin/ipuverify report reports/runs/push --baselines reports/baselines
       - name: Publish the summary
         if: ${{ !cancelled() && hashFiles('reports/runs/push/summary.md') != '' }}
         run: cat reports/runs/push/summary.md >> "$GITHUB_STEP_SUMMARY"
