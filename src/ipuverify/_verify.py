@@ -41,8 +41,9 @@ class Verifier:
     limits: Limits
     profile: Profile
     test: str
-    # Added to each case's seed, so that runs with different seeds share no data.
+    # Added to a case's seed, unless it is one that runs of all seeds have in common.
     offset: int = 0
+    is_common: Callable[[], bool] = lambda: False
     # Whether a case stands for itself alone, and is neither reseeded nor given more inputs.
     fixed: bool = False
     # Returns the reason for which a failing entry is waived, if it is.
@@ -104,7 +105,7 @@ class Verifier:
         return Check(self.row, case, self.target, self.limits).replicas
 
     def _variants(self, case: Case) -> list[Case]:
-        case = replace(case, seed=case.seed + self.offset)
+        case = case if self.is_common() else replace(case, seed=case.seed + self.offset)
         if not self.target.scarce:
             return [case]
         usual = case.distribution in USUAL_DISTRIBUTIONS

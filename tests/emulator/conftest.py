@@ -1,7 +1,5 @@
 """These tests are popxl programs, so the emulator takes the SDK's place before they are read."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -49,11 +47,3 @@ def run():
         return outputs if several else outputs[0]
 
     return run
-
-
-@pytest.fixture
-def python38():
-    path = os.environ.get("IPUVERIFY_TEST_PYTHON38")
-    if not path:
-        pytest.skip("set IPUVERIFY_TEST_PYTHON38 to a Python 3.8 that has numpy 1.24")
-    return path

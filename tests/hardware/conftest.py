@@ -93,11 +93,3 @@ def host(tmp_path, monkeypatch):
     yield host
     for process in host.processes():
         process.kill()
-
-
-@pytest.fixture
-def python38():
-    path = os.environ.get("IPUVERIFY_TEST_PYTHON38")
-    if not path:
-        pytest.skip("set IPUVERIFY_TEST_PYTHON38 to a Python 3.8 that has numpy 1.24")
-    return path

@@ -13,9 +13,9 @@ NORMS = cases(
 )
 
 
-def spread(strategy, seed):
+def spread(strategy, seed, common=0):
     drawn = []
-    Spreading.start(seed)
+    Spreading.start(seed, common_seed=0, common=common)
 
     @settings(max_examples=30, backend=BACKEND, database=None)
     @given(strategy)
@@ -37,6 +37,11 @@ def test_every_distribution_and_kind_of_width_is_drawn(seed):
 
 def test_a_seed_means_the_same_cases_and_another_seed_others():
     assert spread(NORMS, 1) == spread(NORMS, 1) != spread(NORMS, 2)
+
+
+def test_runs_of_any_seed_begin_with_the_common_cases():
+    one, two = spread(NORMS, 1, common=12), spread(NORMS, 2, common=12)
+    assert [a == b for a, b in zip(one, two, strict=True)] == [True] * 12 + [False] * 18
 
 
 def test_any_other_strategy_still_works():

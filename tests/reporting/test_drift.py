@@ -62,6 +62,20 @@ def test_the_same_cases_show_a_rise_that_new_ones_would_hide():
     assert directions({0: (drawn(0, **noisy), drawn(0, scale=1.25, **noisy))}) == {0: 1}
 
 
+def test_a_few_common_cases_show_a_rise_among_noisy_new_ones():
+    def run(seed, scale=1):
+        noisy = {"noise": 0.6, "scale": scale}
+        return drawn("common", cases=12, **noisy) + drawn(seed, cases=18, **noisy)
+
+    rows = {n: (run(2 * n), run(2 * n + 1, 1.25 if n == 7 else 1)) for n in range(50)}
+    assert directions(rows) == {7: 1}
+
+
+def test_common_cases_that_repeat_do_not_hide_a_rise_in_the_others():
+    common = drawn("common", cases=12)
+    assert directions({0: (common + drawn(0), common + drawn(1, scale=1.25))}) == {0: 1}
+
+
 @pytest.mark.parametrize(("scale", "direction"), [(1.05, 0), (1.15, 1), (0.8, -1)])
 def test_a_change_counts_only_above_a_tenth(scale, direction):
     assert measure({0: (drawn(0), drawn(0, scale=scale))})[0].direction == direction

@@ -25,6 +25,8 @@ from ipuverify._verify import Verifier
 
 VERIFIER = pytest.StashKey[Verifier]()
 _NAME = "ipuverify-running"
+# Whatever its seed, a run begins each test with the same cases. Reports compare those in pairs.
+COMMON_CASES = 12
 
 
 class Running:
@@ -100,9 +102,12 @@ class Running:
             database = DirectoryBasedExampleDatabase(f".hypothesis/ipuverify/{row.id}")
         # Neither target nor front end is part of the seed, so they all get the same cases.
         name = f"{test.__name__} {row.layer.name} {row.dtype} {row.partials}"
-        seed = self.options.ipuverify_seed << 32 | zlib.crc32(name.encode())
+        common_seed = zlib.crc32(name.encode())
+        seed = self.options.ipuverify_seed << 32 | common_seed
         hypothesis.seed(seed)(test)
-        Spreading.start(seed)
+        if own.backend == "hypothesis":
+            Spreading.start(seed, common_seed=common_seed, common=min(COMMON_CASES, examples // 2))
+            verifier.is_common = Spreading.is_common
         test._hypothesis_internal_use_settings = hypothesis.settings(
             own,
             backend=BACKEND if own.backend == "hypothesis" else own.backend,

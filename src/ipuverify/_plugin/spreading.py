@@ -23,12 +23,29 @@ class Spreading(HypothesisProvider):
 
     _chance: ClassVar[random.Random] = random.Random(0)
     _met: ClassVar[Counter[tuple[Choice | None, Choice]]] = Counter()
+    _seed: ClassVar[int] = 0
+    _left: ClassVar[int] = 0
 
     @classmethod
-    def start(cls, seed: int) -> None:
-        """Begins a test. Hypothesis makes an instance for each case, and gives it no arguments."""
+    def start(cls, seed: int, *, common_seed: int, common: int) -> None:
+        """Begins a test. Hypothesis makes an instance for each case, and gives it no arguments.
+
+        The first `common` cases come from `common_seed`, so that any two runs share some.
+        """
         AVAILABLE_PROVIDERS[BACKEND] = f"{__name__}.{cls.__name__}"
-        cls._chance, cls._met = random.Random(seed), Counter()
+        cls._chance, cls._met = random.Random(common_seed), Counter()
+        cls._seed, cls._left = seed, common
+
+    @classmethod
+    def is_common(cls) -> bool:
+        """Whether the latest case is one of those. A failure keeps the answer while it shrinks."""
+        return cls._left >= 0
+
+    @classmethod
+    def _begin_case(cls) -> None:
+        cls._left -= 1
+        if cls._left == -1:
+            cls._chance = random.Random(f"after {cls._seed}")
 
     def __init__(self, data: Any, /) -> None:
         super().__init__(data)
@@ -42,6 +59,8 @@ class Spreading(HypothesisProvider):
         # A case with this many choices is drawing data, which needs no spreading.
         if min_value is None or max_value is None or len(self._earlier) > 32:
             return super().draw_integer(min_value, max_value, **options)
+        if not self._ranges:
+            self._begin_case()
         size, ends = max_value - min_value + 1, (min_value, max_value)
         bands = min(size, _BANDS)
         self._ranges[ends] += 1

@@ -64,9 +64,15 @@ def measure(rows: Mapping[Key, tuple[Sequence[Sample], Sequence[Sample]]]) -> di
 
     The rows share FALSE_ALARMS between them. One whose figures repeat exactly takes no share.
     """
-    shifts = {key: shift for key, samples in rows.items() if (shift := _shift(*samples))}
-    moved = sum(1 for shift in shifts.values() if shift.size or shift.error)
-    return {key: _drift(shift, moved) for key, shift in shifts.items()}
+    shifts = {key: _shifts(*samples) for key, samples in rows.items()}
+    moved = sum(1 for each in shifts.values() for shift in each if shift.size or shift.error)
+    drifts = {key: [_drift(shift, moved) for shift in each] for key, each in shifts.items()}
+    # A row shows the test that found a change, a rise before a fall, and otherwise the paired one.
+    return {
+        key: max(each, key=lambda drift: (drift.direction > 0, drift.direction < 0))
+        for key, each in drifts.items()
+        if each
+    }
 
 
 def _drift(shift: _Shift, rows: int) -> Drift:
@@ -80,12 +86,15 @@ def _drift(shift: _Shift, rows: int) -> Drift:
     return Drift(ratio, margin, shift.paired)
 
 
-def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
+def _shifts(before: Sequence[Sample], after: Sequence[Sample]) -> list[_Shift]:
+    """On the cases that both runs have, and on the others if they are most of each."""
     old, new = ({sample.case: sample for sample in run} for run in (before, after))
     pairs = [(old[case], sample) for case, sample in new.items() if case in old]
-    if pairs and 2 * len(pairs) >= min(len(old), len(new)):
-        return _paired(pairs)
-    return _unpaired(_telling(old.values()), _telling(new.values()))
+    shifts = [_paired(pairs)] if pairs else []
+    if 2 * len(pairs) < min(len(old), len(new)):
+        own = ([s for case, s in a.items() if case not in b] for a, b in ((old, new), (new, old)))
+        shifts.append(_unpaired(*map(_telling, own)))
+    return [shift for shift in shifts if shift]
 
 
 def _paired(pairs: Sequence[tuple[Sample, Sample]]) -> _Shift | None:
