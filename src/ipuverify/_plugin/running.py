@@ -106,7 +106,8 @@ class Running:
         seed = self.options.ipuverify_seed << 32 | common_seed
         hypothesis.seed(seed)(test)
         if own.backend == "hypothesis":
-            Spreading.start(seed, common_seed=common_seed, common=min(COMMON_CASES, examples // 2))
+            common = min(COMMON_CASES, (examples - 1) // 2)
+            Spreading.start(seed, common_seed=common_seed, common=common)
             verifier.is_common = Spreading.is_common
         test._hypothesis_internal_use_settings = hypothesis.settings(
             own,

@@ -23,18 +23,19 @@ class Spreading(HypothesisProvider):
 
     _chance: ClassVar[random.Random] = random.Random(0)
     _met: ClassVar[Counter[tuple[Choice | None, Choice]]] = Counter()
-    _seed: ClassVar[int] = 0
+    _later: ClassVar[random.Random] = _chance
     _left: ClassVar[int] = 0
 
     @classmethod
     def start(cls, seed: int, *, common_seed: int, common: int) -> None:
         """Begins a test. Hypothesis makes an instance for each case, and gives it no arguments.
 
-        The first `common` cases come from `common_seed`, so that any two runs share some.
+        After its simplest case, `common` come from `common_seed`, so that any two runs share some.
         """
         AVAILABLE_PROVIDERS[BACKEND] = f"{__name__}.{cls.__name__}"
         cls._chance, cls._met = random.Random(common_seed), Counter()
-        cls._seed, cls._left = seed, common
+        cls._later = cls._chance if seed == common_seed else random.Random(seed)
+        cls._left = common
 
     @classmethod
     def is_common(cls) -> bool:
@@ -44,8 +45,8 @@ class Spreading(HypothesisProvider):
     @classmethod
     def _begin_case(cls) -> None:
         cls._left -= 1
-        if cls._left == -1:
-            cls._chance = random.Random(f"after {cls._seed}")
+        if cls._left < 0:
+            cls._chance = cls._later
 
     def __init__(self, data: Any, /) -> None:
         super().__init__(data)
