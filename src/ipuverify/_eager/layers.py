@@ -120,7 +120,8 @@ def distributed_layer_norm(
             variance = _row_mean((wide - mean).square(), shards)
         else:
             variance = (_row_mean(wide.square(), shards) - mean.square()).relu()
-        whitened = ((wide - mean) * torch.rsqrt(variance + eps)).to(x.dtype)
+        # The gradient of `rsqrt` cubes it, which underflows float32 for rows beyond 2^42.
+        whitened = ((wide - mean) / torch.sqrt(variance + eps)).to(x.dtype)
         return {"y": whitened * gain[:, None] + bias[:, None]}
 
     weights = {"gain": held(gain, len(x), (shards, 0)), "bias": held(bias, len(x), (shards, 0))}
