@@ -21,6 +21,13 @@ def test_sharding_does_not_change_the_mlp(verify, case):
     verify(case)
 
 
+@pytest.mark.layer("row_parallel_linear")
+@given(case=cases(shards=1, tokens=sizes(12), intermediate=sizes(4096), hidden=sizes(48)))
+def test_a_long_matmul_by_itself(verify, case):
+    """In a sharded layer, the other roundings can hide how a matmul accumulates."""
+    verify(case)
+
+
 @pytest.mark.layer("activation")
 @given(case=cases(activation=st.sampled_from(ACTIVATIONS), tokens=sizes(12), hidden=widths()))
 def test_each_activation_is_its_formula(verify, case):

@@ -121,20 +121,26 @@ def _gain(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:
     # Correct rounding can lean by up to a fifth of a ULP.
     if abs(gain - 1) <= max(6 / math.sqrt(weights.sum()), ulp / 5):
         return None
-    if -ulp < gain - 1 < 0:
-        return f"a constant gain of {gain:.8g}: short by under one ULP, as after truncation"
-    digits = 3 + max(0, -math.floor(math.log10(abs(gain - 1))) - 1)
-    return f"a constant gain of {gain:.{digits}g}{_count_named(gain, mesh, ulp)}"
+    digits = max(3, 2 - math.floor(math.log10(abs(gain - 1))))
+    words = f"a constant gain of {gain:.{digits}g}"
+    # Truncation loses half a ULP on average, which makes a gain of about 1 - 0.35 epsilon.
+    if -0.45 * ulp < gain - 1 < 0:
+        return f"{words}: short by half a ULP, as after truncation"
+    return words + _count_named(gain, mesh, ulp)
 
 
 def _count_named(gain: float, mesh: Mapping[str, int], ulp: float) -> str:
-    counts = {f"`{axis}`": size for axis, size in mesh.items()}
-    counts["the number of replicas"] = math.prod(mesh.values())
-    for words, exponent in (("", 1), ("one over ", -1), ("one over the root of ", -0.5)):
-        for name, size in counts.items():
-            if size > 1 and math.isclose(gain, size**exponent, rel_tol=4 * ulp + 1e-6):
-                return f", which equals {words}{name}"
-    return ""
+    """Every count that fits is named, since a coincidence looks the same as the cause."""
+    counts = {f"`{axis}`": size for axis, size in mesh.items() if size > 1}
+    if len(counts) > 1:
+        counts["the number of replicas"] = math.prod(mesh.values())
+    fitting = [
+        words + name
+        for words, exponent in (("", 1), ("one over ", -1), ("one over the root of ", -0.5))
+        for name, size in counts.items()
+        if math.isclose(gain, size**exponent, rel_tol=4 * ulp + 1e-6)
+    ]
+    return f", which equals {' and '.join(fitting)}" if fitting else ""
 
 
 def _noise(samples: Sequence[Sample]) -> str | None:
@@ -160,7 +166,7 @@ def _noise(samples: Sequence[Sample]) -> str | None:
     # Noise is spread over the elements: a Gaussian's kurtosis is 3.
     if trend > 0.2 or float(errors.pow(4).mean()) > 8 * power**2:
         return None
-    return f"lost precision: unbiased noise, {math.sqrt(power):.2g} times what rounding explains"
+    return f"unbiased noise, {math.sqrt(power):.2g} times the budget's, as from lost precision"
 
 
 def _one_shard(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:

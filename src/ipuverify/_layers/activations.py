@@ -8,16 +8,11 @@ from ipuverify.references.blocks import ACTIVATIONS
 
 
 def _sweep(x: Tensor, sweep: bool = False) -> dict[str, Tensor]:
-    """The smallest float16 numbers, of both signs, in the order that the drawn x has.
-
-    In their own order, a row's neighbours would share the rounding of their sigmoid, and the check
-    of each row's gain takes errors to be independent.
-    """
+    """The float16 numbers in order from zero, in both signs. A row of 1,024 is one power of two."""
     if not sweep:
         return {}
     sizes = torch.arange(x.numel() // 2).to(torch.int16).view(torch.float16)
-    order = x.flatten().argsort(stable=True)
-    return {"x": torch.cat([sizes, -sizes])[order].view(x.shape).to(x.dtype)}
+    return {"x": torch.cat([sizes, -sizes]).view(x.shape).to(x.dtype)}
 
 
 ACTIVATION = Layer(

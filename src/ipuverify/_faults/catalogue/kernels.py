@@ -16,7 +16,7 @@ from ipuverify._faults.catalogue import (
 from ipuverify._faults.changes import fault
 
 
-@fault("op:matmul", FLOAT_PARTIALS, gated_mlp="gate_proj")
+@fault("op:matmul", FLOAT_PARTIALS, gated_mlp="gate_proj", row_parallel_linear="partial")
 def matmul_truncates(real: Any, c: Any, a: Any, b: Any, **options: Any) -> Any:
     """A matmul's result is cut to float16, not rounded."""
     return c.round(truncated(real(unrounded(c), a, b, **options), 10))
@@ -49,25 +49,30 @@ def one_column_half_a_percent_off(real: Any, c: Any, a: Any, b: Any, **options: 
     return c.round(exact * np.where(np.arange(exact.shape[-1]) == 16, 1.005, 1))
 
 
-@fault("op:matmul", FLOAT_PARTIALS, gated_mlp="gate_proj")
+@fault("op:matmul", FLOAT_PARTIALS, gated_mlp="gate_proj", row_parallel_linear="partial")
 def half_partials_unasked(real: Any, c: Any, a: Any, b: Any, **options: Any) -> Any:
     """A matmul accumulates in float16 although float32 was asked for."""
     return real(c, a, b, **options | {"partials": arithmetic.HALF})
 
 
-@fault("_emulator.matmul:half_partials", HALF_PARTIALS, gated_mlp="gate_proj")
+@fault(
+    "_emulator.matmul:half_partials",
+    HALF_PARTIALS,
+    gated_mlp="gate_proj",
+    row_parallel_linear="partial",
+)
 def partials_round_every_product(real: Any, fpu: Any, a: Any, b: Any, channels: int) -> Any:
     """Half partials round after each product, not after every 16."""
     return real(fpu, a, b, 1)
 
 
-@fault("op:matmul", FLOAT, gated_mlp="gate_proj")
+@fault("op:matmul", FLOAT, gated_mlp="gate_proj", row_parallel_linear="partial")
 def float_operands_lose_bits(real: Any, c: Any, a: Any, b: Any, **options: Any) -> Any:
     """A float32 matmul keeps only 16 bits of each weight's fraction."""
     return real(c, a, truncated(b, 16), **options)
 
 
-@fault("op:matmul", HALF, gated_mlp="gate_proj")
+@fault("op:matmul", HALF, gated_mlp="gate_proj", row_parallel_linear="partial")
 def long_contraction_drops_its_tail(real: Any, c: Any, a: Any, b: Any, **options: Any) -> Any:
     """A contraction of 1,024 or more loses its last product, unless its length is even."""
     length = a.shape[-1]
