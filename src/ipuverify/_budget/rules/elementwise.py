@@ -12,6 +12,9 @@ from ipuverify._budget.estimate import Estimate, linear
 from ipuverify._budget.formats import FLOAT, HALF, Array
 from ipuverify._budget.rules.table import RULES, rule
 
+# The bound on a tail that a kernel may lose altogether, in units of its value. A zero uses half.
+_LOST = 2
+
 
 def in_float64(name: str, *args: Any, **kwargs: Any) -> Callable[..., Array]:
     """torch's own kernel for an op, as a function of numpy arrays."""
@@ -110,7 +113,7 @@ def _with_sigmoid(ar: Arithmetic, x: Estimate, y: Estimate, gain: Any, steps: Ar
         steps = steps + np.square(gain * ar.format.smallest_normal * (x.value < 0))
         vanishes = x.value - x.reach() < -np.log(ar.format.largest) + ar.format.flushes * 1.5
         if vanishes.any():
-            y = y.loosened(np.abs(y.value) * vanishes)
+            y = y.loosened(_LOST * np.abs(y.value) * vanishes)
     # From here up a sigmoid is a factor near 1.
     saturated = int(np.count_nonzero(x.value > -np.log(16 * ar.format.unit)))
     return ar.function(
@@ -150,7 +153,7 @@ def silu_backward(ar: Arithmetic, grad: Estimate, x: Estimate) -> Estimate:
 
 def _gelu_kernel(ar: Arithmetic, x: Array, y: Array) -> Array:
     """The systematic error of y = x (1 + erf) / 2, whose far tail is lost when erf reaches -1."""
-    error = np.abs(y) * (x <= -6)
+    error = _LOST * np.abs(y) * (x <= -6)
     if ar.format == FLOAT:
         # torch's vector kernel has a five-term erf, which was measured to be 6.3e-7 off.
         error = error + 3.2e-7 * np.minimum(np.abs(x), 6) * (x > -6)
