@@ -38,7 +38,6 @@ class Running:
         if examples := self.options.ipuverify_examples:
             self.profile = replace(self.profile, examples=examples, shapes=examples)
         self._targets: dict[str, Target] = {}
-        self._own_settings: dict[Any, hypothesis.settings] = {}
 
     @classmethod
     def of(cls, config: pytest.Config) -> Self:
@@ -93,7 +92,8 @@ class Running:
         Hypothesis can decorate a test only once, so its attributes are set here for each row.
         """
         row, scarce = verifier.row, verifier.target.scarce
-        own = self._own_settings.setdefault(test, test._hypothesis_internal_use_settings)
+        # Kept on the test, which outlives this run if pytest is called again in the process.
+        own = vars(test).setdefault("_ipuverify_settings", test._hypothesis_internal_use_settings)
         examples = self.profile.shapes if scarce else self.profile.examples
         if getattr(test, "_hypothesis_internal_settings_applied", False) and not scarce:
             examples = self.options.ipuverify_examples or own.max_examples
