@@ -32,7 +32,7 @@ def replay(args: argparse.Namespace) -> Status:
             print(f"\nNow on {target.introduce()}:", flush=True)
             return _run(check, saved)
     except Unavailable as error:
-        raise Unavailable(f"{error}; to study it here, add --target emulator") from None
+        raise Unavailable(f"{error} To study the failure here, add --target emulator.") from None
 
 
 def _moved(row: Row, target: str) -> Row:

@@ -194,4 +194,4 @@ def _disagreement(sample: Sample) -> str | None:
     if not ((copies - sample.actual).abs() > 2 * sample.allowed).any():
         return None
     right = len(copies) - len(sample.failing)
-    return f"replicas disagree: {right or 'none'} of {len(copies)} copies are within the budget"
+    return f"replicas disagree: {right} of {len(copies)} copies are within the budget"

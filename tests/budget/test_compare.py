@@ -138,3 +138,45 @@ def test_a_reference_without_a_budget_is_named(k, reference, words):
 def test_a_bad_option_is_named(name, value):
     with pytest.raises(UsageError, match=f"{name} is {value!r}"):
         compare(torch.ones(1), torch.exp, torch.zeros(1), **{name: value})
+
+
+def test_a_result_that_is_nan_everywhere_is_no_pass(k):
+    x = k.normal(4, 8)
+    assert compare(x * torch.nan, lambda x: (x - x) / (x - x), x).status == "inconclusive"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_mask_of_the_lowest_number_is_no_overflow(k, dtype):
+    x = k.normal(16, 32, dtype=dtype)
+    mask = torch.full_like(x, torch.finfo(dtype).min).triu(1)
+    assert compare(x.softmax(-1), lambda x: (x + mask).softmax(-1), x).status == "fail"
+
+
+def test_a_module_keeps_its_running_statistics(k):
+    norm, x = torch.nn.BatchNorm1d(8), k.normal(64, 8, dtype=torch.float32)
+    actual = norm(x)
+    before = {name: tensor.clone() for name, tensor in norm.state_dict().items()}
+    assert compare(actual, norm, x).ok
+    torch.testing.assert_close(dict(norm.state_dict()), before, rtol=0, atol=0)
+
+
+def test_parts_that_are_none_are_left_out(k):
+    x = k.normal(4, 8)
+    assert compare((x * 3, None), lambda x: (x * 3, None), x).ok
+
+
+@pytest.mark.parametrize(
+    ("actual", "options", "cause"),
+    [
+        (torch.ones(2) + 5j, {}, "complex"),
+        (torch.ones(2).numpy() + 5j, {}, "complex"),
+        (torch.ones(2).to_sparse(), {}, "sparse"),
+        ((), {}, "no tensor"),
+        (torch.ones(2), {"shards": ()}, "shards"),
+        (torch.ones(2), {"tolerances": 3}, "tolerances"),
+        (torch.ones(2), {"target": []}, "target"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(actual, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        compare(actual, torch.abs, torch.ones(2), **options)

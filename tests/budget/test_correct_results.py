@@ -266,3 +266,14 @@ def test_small_inputs_share_the_rounding_of_their_gate(k, exponent, sign):
             assert_matches(actual, silu, x)
         for actual in (gelu(x), x * ((1 + (x * 0.5**0.5).erf()) / 2)):
             assert_matches(actual, gelu, x)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_a_ramp_may_rise_by_one_ulp_at_a_time(k, shards):
+    def ramp(rows, columns):
+        values = torch.linspace(0, columns**-0.5, rows * columns, dtype=torch.float64)
+        return values.view(rows, columns).half()
+
+    operands = 8 * ramp(1, 64), ramp(2048, 64), ramp(2048, 64), ramp(64, 2048)
+    assert_matches(linear(*operands[:2]), linear, *operands[:2])
+    assert_matches(k.mlp(*operands, shards), gated_mlp, *operands, shards=shards)

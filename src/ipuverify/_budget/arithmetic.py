@@ -85,7 +85,7 @@ class Arithmetic:
             alike: where it is not zero, elements with the same number round alike.
         """
         format, size = self.format, np.abs(x.value)
-        finite = self._note_range(size)
+        finite = self._note_range(size, x, steps)
         ulp = format.ulp(size)
         variance = np.square(ulp) * ((1 + self.stochastic) / 12)
         if x.exact and steps is None:
@@ -115,6 +115,8 @@ class Arithmetic:
             bound = self._underflow(size, underflows & (size > 0))
             if format.flushes:
                 variance = variance + np.square(size * underflows)
+        if x.variance is None and steps is not None and self._in_step(size):
+            bound = total(bound, np.abs(format.nearest(size) - size))
         self.history.unit = max(self.history.unit, format.unit / (1 + even))
         self.history.computed = True
         out = self.disturbed(x, variance, key).loosened(bound)
@@ -123,7 +125,18 @@ class Arithmetic:
         value, *errors = out.filled(fewest_samples(out))
         return Estimate.trimmed(value, *(np.where(np.isfinite(value), e, 0) for e in errors))
 
-    def _note_range(self, size: Array) -> bool:
+    def _in_step(self, size: Array) -> bool:
+        """Whether values keep to one place between stored numbers, as a ramp's may."""
+        some = size.flat[:: 1 + size.size // 4093]
+        errors = (self.format.nearest(some) - some) / self.format.ulp(some)
+        # Five standard errors of the mean of uniform errors, and of their mean square.
+        chance = 5 / np.sqrt(max(some.size, 1))
+        return bool(
+            np.abs(errors.sum()) > some.size * chance / np.sqrt(12)
+            or np.square(errors).sum() > some.size * (1 / 12 + chance / np.sqrt(180))
+        )
+
+    def _note_range(self, size: Array, x: Estimate, steps: Array | None) -> bool:
         """Returns whether all of `size` is finite."""
         peak = float(size.max(initial=0))
         finite = bool(np.isfinite(peak))
@@ -133,8 +146,10 @@ class Arithmetic:
             self.history.half_peak = max(self.history.half_peak, peak)
             if not finite and self.lowering.arithmetic == "ipu" and np.isinf(size).any():
                 self.history.may_overflow = HALF, np.inf
-        if peak > _NEARLY * self.format.largest:
-            self.history.may_overflow = self.format, peak
+        if peak > self.format.largest / 2:
+            furthest = _finite_peak(size + x.reach() + 6 * np.sqrt(total(steps, 0)))
+            if self.format.nearest(np.float64(furthest)) > self.format.largest:
+                self.history.may_overflow = self.format, furthest
             if self.format.nearest(np.float64(peak)) > self.format.largest:
                 self.history.overflow = self.history.overflow or (self.format, peak)
         return finite

@@ -60,16 +60,24 @@ def compare(
     if not callable(reference):
         kind = type(reference).__name__
         raise UsageError(f"reference is a {kind}; pass the function or module, then its inputs")
+    if not isinstance(op, str) or not isinstance(target, str):
+        raise UsageError(f"op and target must be names, not {op!r} and {target!r}")
+    if not isinstance(tolerances, str | PathLike | None):
+        raise UsageError(f"tolerances is {tolerances!r}; use the path of a TOML file")
     actual, table = _converted(actual), Tolerances.load(tolerances)
     parts = _named(actual)
     for name, part in parts.items():
         if not isinstance(part, torch.Tensor):
             raise UsageError(f"actual{name} is a {type(part).__name__}, not a tensor or an array")
+    if not parts:
+        raise UsageError("actual holds no tensor")
     dtype = next((str(part.dtype).removeprefix("torch.") for part in parts.values()), "")
     limits = table.limits(op=op, dtype=dtype, partials=lowering.partials, target=target)
     budgets = _named(trace(reference, _converted(inputs), lowering, limits))
-    if parts.keys() != budgets.keys() or not parts:
-        has, needs = (", ".join(each) or "one tensor" for each in (parts, budgets))
+    if parts.keys() != budgets.keys():
+        has, needs = (
+            ", ".join(each) or ("one tensor" if each else "nothing") for each in (parts, budgets)
+        )
         raise UsageError(f"actual has {has}, but the reference returns {needs}")
     return _worst(parts, budgets, limits)
 
@@ -91,11 +99,12 @@ def _worst(parts: Mapping[str, Any], budgets: Mapping[str, Budget], limits: Limi
 
 
 def _named(value: Any, name: str = "") -> dict[str, Any]:
-    """The leaves of nested tuples and dicts, by how they are indexed."""
+    """The leaves of nested tuples and dicts, by how they are indexed. None is left out."""
     if not isinstance(value, Mapping | tuple | list):
         return {name: value}
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {k: v for key, each in items for k, v in _named(each, f"{name}[{key!r}]").items()}
+    present = ((f"{name}[{key!r}]", each) for key, each in items if each is not None)
+    return {k: v for inner, each in present for k, v in _named(each, inner).items()}
 
 
 def _converted(value: Any) -> Any:
@@ -105,12 +114,16 @@ def _converted(value: Any) -> Any:
     if type(value) is dict:
         return {key: _converted(each) for key, each in value.items()}
     if isinstance(value, torch.Tensor):
+        if value.is_complex() or value.is_meta or value.layout != torch.strided:
+            raise UsageError("complex, sparse and meta tensors cannot be compared")
         return value.data.cpu().requires_grad_(value.requires_grad)
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
     if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.kind == "c":
+        raise UsageError("complex arrays cannot be compared")
     if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
         # ml_dtypes' formats have the same names and codes as torch's.
         dtype = getattr(torch, array.dtype.name, None)

@@ -119,6 +119,9 @@ class _Judgement:
             ]
         if failed:
             return "fail", [failed[0], *(f"  also:  {words}" for words in failed[1:])]
+        # NaN is how fp8 says that a number is too large.
+        if self.budget.dtype.itemsize > 1 and np.isnan(self.expected).all():
+            return "inconclusive", ["inconclusive: the reference is NaN everywhere"]
         if vague:
             return "inconclusive", ["inconclusive: the budget is about as large as the values"]
         return "pass", [f"all {self.size.size} elements match, using {used:.0%} of the budget"]

@@ -36,7 +36,7 @@ class Lowering:
             object.__setattr__(self, "partials", np.dtype(self.partials).name)
         for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), choices)
-        for count in self._counts:
+        for count in self._counts or [0]:
             if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
                 raise UsageError(f"shards is {self.shards!r}; use a whole number from 1 up")
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from ipuverify._budget import composites, movement
 from ipuverify._budget.arithmetic import Arithmetic, stepped
@@ -151,7 +152,8 @@ class _Tracer(TorchDispatchMode):
             if not operands or moves or name in EXACT or name in (*_FILLS, *_PICKS):
                 return self._exactly(func(*args, **kwargs), target, history)
             if (integers or name not in RULES) and target is None:
-                out = func(*args, **kwargs)
+                # On copies, since batch norm writes to its operands and does not say so.
+                out = func(*tree_map_only(Tensor, Tensor.clone, args), **kwargs)
                 if not any(t.is_floating_point() or t.is_complex() for t in _tensors(out)):
                     return out
             elif integers:
@@ -285,9 +287,9 @@ def trace(
 
     def budgets(out: Any) -> Any:
         if isinstance(out, Mapping):
-            return {name: budgets(each) for name, each in out.items()}
+            return {name: budgets(each) for name, each in out.items() if each is not None}
         if isinstance(out, list | tuple):
-            return tuple(map(budgets, out))
+            return tuple(None if each is None else budgets(each) for each in out)
         if not isinstance(out, Tensor):
             raise UsageError(f"the reference returned {type(out).__name__}, not a torch tensor")
         history = tracer.shadows.history(out)

@@ -1,10 +1,13 @@
 """Run the suites, from any folder.
 
 Other arguments go to pytest, such as `-k gated_mlp` or `-n auto`. Paths among them are run in
-place of the built-in suites.
+place of the built-in suites, and only then do a project's conftest.py and pytest options apply.
 """
 
 import argparse
+import itertools
+import os
+import sys
 
 from ipuverify._errors import Status
 from ipuverify._options import (
@@ -13,6 +16,14 @@ from ipuverify._options import (
     add_run_options,
     add_sdk_options,
     as_arguments,
+)
+
+# The built-in suites take only the ipuverify_* keys from the configuration of the folder's project.
+_ISOLATION = (
+    "--noconftest",
+    "--import-mode=importlib",
+    *("-oaddopts=", "-ofilterwarnings=", "-orequired_plugins=", "-ousefixtures="),
+    *("-opython_files=test_*.py", "-opython_functions=test"),
 )
 
 
@@ -28,6 +39,7 @@ def main(args: argparse.Namespace) -> int:
     arguments = [
         "--ipuverify-suites",
         "--no-header",
+        *(() if _has_path(args.pytest_arguments) else _ISOLATION),
         # pytest would rewrite the asserts of this package, which has been imported already.
         "-Wignore::pytest.PytestAssertRewriteWarning",
         *as_arguments(args, RUN_OPTIONS, prefix="ipuverify-"),
@@ -35,4 +47,12 @@ def main(args: argparse.Namespace) -> int:
         *args.pytest_arguments,
     ]
     status = pytest.main(arguments)
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        print("ipuverify: nothing was compared", file=sys.stderr)
     return Status.USAGE if status == pytest.ExitCode.USAGE_ERROR else status
+
+
+def _has_path(arguments: list[str]) -> bool:
+    pairs = itertools.pairwise(["", *arguments])
+    words = (word for before, word in pairs if before not in ("-k", "-m", "-n"))
+    return any(os.path.exists(word.partition("::")[0]) for word in words)
