@@ -26,7 +26,7 @@ def call_with(function: Callable[..., T], values: Mapping[str, Any]) -> T:
             return function(**values)
         if name in values:
             arguments[name] = values[name]
-        elif parameter.default is parameter.empty:
+        elif parameter.default is parameter.empty and parameter.kind != parameter.VAR_POSITIONAL:
             raise UsageError(
                 f"{getattr(function, '__qualname__', function)} takes {name!r}, "
                 f"but this case has only {', '.join(values)}"

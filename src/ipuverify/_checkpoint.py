@@ -1,7 +1,9 @@
 """Opens a Llama-style checkpoint, and hands out each MLP and norm with the input that it got."""
 
 import contextlib
+import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +37,7 @@ def _reading(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
         raise UsageError(f"cannot read the {what} of {name}: {reason}") from error
 
 
@@ -94,6 +96,9 @@ def load_model(name: str) -> Any:
         raise UsageError(f"{name} is damaged: it lacks {key}")
     for key, *_ in sorted(info["mismatched_keys"]):
         raise UsageError(f"{name} is damaged: {key} has not the shape that config.json gives it")
+    for key in sorted(info["unexpected_keys"]):
+        if re.search(r"\blayers\.\d+\.(mlp|\w+_layernorm)\.", key):
+            raise UsageError(f"{name} is damaged: config.json has no place for {key}")
     for key, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise UsageError(f"{name} is damaged: {key} holds NaN or infinity")

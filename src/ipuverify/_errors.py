@@ -14,6 +14,7 @@ class Status(IntEnum):
     USAGE = 2
     DEVICE = 3
     NOTHING_COMPARED = 5
+    INTERRUPTED = 130
 
 
 class UsageError(ValueError):

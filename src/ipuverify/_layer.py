@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 
+from ipuverify import _memory
 from ipuverify._calling import call_with, parameters
 from ipuverify._errors import UsageError, require_choice
 from ipuverify._placement import Split
@@ -128,11 +129,14 @@ class Layer:
         """A layer whose reference is a torch module that maps `x` of [tokens, hidden] to `y`.
 
         `module` makes it from a case's parameters. Its weights are drawn anew for each case, and
-        reach the loader of the popxl builder `graph` under their `named_parameters` names.
+        reach the loader of the popxl builder `graph` under their `named_parameters` names. Its
+        buffers keep their values, and take the row's dtype.
         """
 
         @functools.lru_cache(maxsize=1)
         def made(*values: tuple[str, Any]) -> torch.nn.Module:
+            if any(isinstance(value, int) and value > _memory.LONG for _, value in values):
+                _memory.require_for_module(lambda: call_with(module, dict(values)), name)
             return call_with(module, dict(values)).eval()
 
         def instance(values: Mapping[str, Any]) -> torch.nn.Module:
@@ -145,7 +149,9 @@ class Layer:
             }
 
         def reference(x: torch.Tensor, weights: dict[str, torch.Tensor], **values: Any) -> Any:
-            return torch.func.functional_call(instance(values), weights, (x,))
+            buffers = instance(values).named_buffers()
+            cast = {key: each.to(x.dtype) for key, each in buffers if each.is_floating_point()}
+            return torch.func.functional_call(instance(values), cast | weights, (x,))
 
         options.setdefault("partials", ("float32", "float16"))
         return cls(name, reference=reference, operands=operands, graphs={"popxl": graph}, **options)

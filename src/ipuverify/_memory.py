@@ -1,10 +1,12 @@
 """Estimates what a case will need, so that one too large is refused before anything is drawn."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -12,9 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ipuverify._errors import UsageError
-from ipuverify._layer import Operand
 from ipuverify._placement import Mesh, pieces
 
+if TYPE_CHECKING:
+    from ipuverify._layer import Operand
+
+# Up to this length in every dimension, a few small operands cannot make anything large.
+LONG = 4096
 # Fitted to the peaks of MLPs, norms and their gradients. First, how often an operand is held:
 _WEIGHT_COPIES = 5  # as drawn, cut up, widened and read back
 _INPUT_COPIES = 5  # on each replica that has it
@@ -66,7 +72,7 @@ def is_small(operands: Mapping[str, Operand], mesh: Mesh) -> bool:
     """Whether a case is not worth an estimate."""
     shapes = [operand.shape for operand in operands.values()]
     longest = max((size for shape in shapes for size in shape), default=0)
-    return longest <= 4096 and sum(map(math.prod, shapes)) * math.prod(mesh.values()) < 2**25
+    return longest <= LONG and sum(map(math.prod, shapes)) * math.prod(mesh.values()) < 2**25
 
 
 def require(needed: float, what: str) -> None:
@@ -75,6 +81,15 @@ def require(needed: float, what: str) -> None:
         raise UsageError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free"
         )
+
+
+def require_for_module(make: Callable[[], torch.nn.Module], name: str) -> None:
+    try:
+        with torch.device("meta"):
+            weights = sum(weight.nbytes for weight in make().parameters())
+    except Exception:  # Its constructor needs real data, or will raise the same again.
+        return
+    require(weights * _WEIGHT_COPIES, name)
 
 
 def _free() -> int:

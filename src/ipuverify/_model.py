@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ipuverify import _memory
-from ipuverify._attempt import Entry, attempt, context
-from ipuverify._budget import Tolerances
+from ipuverify._attempt import Entry, attempt, context, describe
+from ipuverify._budget import Tolerances, Verdict
 from ipuverify._case import Case, Row, rows_of
 from ipuverify._check import Check
 from ipuverify._checkpoint import Part, load_model, model_bytes, read_config, tokenize, visit_parts
@@ -55,7 +55,10 @@ def verify_model(args: argparse.Namespace) -> int:
         given = {name: t.to(getattr(torch, args.dtype)) for name, t in part.tensors.items()}
         case = Case(sizes | own[row], "checkpoint", seed)
         check = Check(row, case, target, row.limits(tolerances), given)
-        entry, outcome = attempt(check, label)
+        overflow = _overflow(part, args.dtype)
+        entry, outcome = (
+            (describe(check, label) | overflow, None) if overflow else attempt(check, label)
+        )
         entry |= {"layer": part.layer, "part": part.name}
         if outcome and outcome.status != "pass":
             saved = sum(each["status"] != "pass" for each in entries)
@@ -71,7 +74,12 @@ def verify_model(args: argparse.Namespace) -> int:
         folder = args.ipuverify_out or new_folder(Path(RUNS))
         start = {"command": "model", "model": args.name, "seed": seed, "tests": count}
         record = RecordWriter(folder, reports=args.ipuverify_reports, **start)
-        visit_parts(model, tokens, verify)
+        try:
+            visit_parts(model, tokens, verify)
+        except KeyboardInterrupt:
+            record.finish(Status.INTERRUPTED, complete=False)
+            print(*record.summary(table=False), sep="\n")
+            raise
     _show_progress("", lasting=False)
     status = record.tally.status()
     unverified = [entry for entry in entries if entry["status"] != "pass"]
@@ -88,6 +96,18 @@ def verify_model(args: argparse.Namespace) -> int:
         print(f"{entry['test']}, {entry['status']}: {failure_text(entry)}")
     print(f"{good} of {layers} layers verified", *record.summary(table=False), sep="\n")
     return status
+
+
+def _overflow(part: Part, dtype: str) -> Entry | None:
+    """An operand that does not fit would be infinite for the graph and the reference alike."""
+    limit = torch.finfo(getattr(torch, dtype)).max
+    for name, tensor in part.tensors.items():
+        peak = float(tensor.abs().max())
+        if not peak <= limit:
+            message = f"overflow: {name} reaches {peak:.6g}, and {dtype} ends at {limit:.6g}"
+            figures = Verdict(status="overflow", headroom=limit / peak).figures()
+            return {"status": "overflow", "message": message, "comparisons": 0, "figures": figures}
+    return None
 
 
 def _row(layer: Layer, args: argparse.Namespace, partials: str) -> Row:

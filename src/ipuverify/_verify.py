@@ -10,7 +10,7 @@ from ipuverify._budget import Limits
 from ipuverify._case import Case, Row
 from ipuverify._check import Check
 from ipuverify._data import USUAL_DISTRIBUTIONS
-from ipuverify._errors import Mismatch
+from ipuverify._errors import Mismatch, UsageError
 from ipuverify._outcome import Outcome
 from ipuverify._profiles import Profile
 from ipuverify._targets.base import Target
@@ -66,6 +66,8 @@ class Verifier:
     def __call__(self, case: Case, *, fixed: bool = False) -> None:
         """A `fixed` case is run as it stands, whatever the run's seed and target."""
         __tracebackhide__ = True
+        if not isinstance(case, Case):
+            raise UsageError(f"verify takes an ipuverify.Case, not a {type(case).__name__}")
         key = self.row.case_id(case)
         limit = SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT
         if key in self._shrunk:

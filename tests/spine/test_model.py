@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -87,6 +88,15 @@ def test_a_layer_that_overflows_is_named_and_is_no_success(model, folder):
     assert "1 of 2 layers verified" in out
 
 
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_an_operand_that_does_not_fit_is_an_overflow(model, folder, name):
+    change_weight(folder, lambda weight: weight.index_fill(1, torch.tensor(3), 1e5), name)
+    status, out, _ = model(folder, "--reports", "all")
+    assert status == 1
+    assert "reaches 100000, and float16 ends at 65504" in out
+    assert re.search(r"OVERFLOW +0\.7x", out)
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
@@ -104,6 +114,7 @@ def truncate(path):
         (lambda folder: configure(folder, hidden_act="gelu"), "not a gated SiLU"),
         (lambda folder: configure(folder, intermediate_size=64), "has not the shape"),
         (lambda folder: configure(folder, intermediate_size=2**36), "GB of memory"),
+        (lambda folder: configure(folder, num_hidden_layers=1), "no place for"),
         (lambda folder: change_weight(folder, lambda weight: None), "lacks"),
         (lambda folder: change_weight(folder, lambda weight: weight / 0), "NaN or infinity"),
     ],

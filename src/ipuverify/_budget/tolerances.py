@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
 from importlib.resources import files
@@ -67,6 +67,11 @@ class Tolerances:
             if all(fnmatchcase(case[key].lower(), wanted) for key, wanted in selectors.items()):
                 limits = replace(limits, **values)
         return limits
+
+    def unused(self, ops: Collection[str]) -> list[str]:
+        """The rows' `op` patterns that match none of `ops`, perhaps for a typing error."""
+        patterns = dict.fromkeys(row.selectors["op"] for row in self.rows if "op" in row.selectors)
+        return [each for each in patterns if not any(fnmatchcase(op.lower(), each) for op in ops)]
 
 
 @functools.cache

@@ -50,4 +50,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Status.NOTHING_COMPARED if isinstance(error, Unavailable) else Status.DEVICE
     except KeyboardInterrupt:
         print("ipuverify: interrupted", file=sys.stderr)
-        return 130
+        return Status.INTERRUPTED

@@ -1,6 +1,7 @@
 """`--like RUN_DIR`: each test runs the cases that it had in that run, and draws none."""
 
 from collections import defaultdict
+from typing import Any
 
 import pytest
 
@@ -49,6 +50,13 @@ class Like:
     ) -> None:
         config.hook.pytest_deselected(items=[item for item in items if self._recorded(item) == []])
         items[:] = [item for item in items if self._recorded(item) != []]
+
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            terminalreporter.write_line(
+                "no selected test has cases in that run: a target must have the same front ends, "
+                "and tests of your own need their path"
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+import signal
 import sys
+from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -13,6 +15,7 @@ from ipuverify._errors import Status, UsageError
 from ipuverify._targets import FRONTENDS, SDK_TARGETS
 
 if TYPE_CHECKING:
+    from ipuverify._budget import Tolerances
     from ipuverify._reporting.writer import RecordWriter
 
 # Under xdist the controller sees only ids, so a test with a row is known by its id.
@@ -25,6 +28,11 @@ class Recording:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.record: RecordWriter | None = None
+        self._tolerances: Tolerances | None = None
+        self._interrupted = False
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         # This is also called while an error, such as a mistyped -k, is ending the run.
@@ -50,7 +58,7 @@ class Recording:
             if options.ipuverify_tolerances:
                 from ipuverify._budget import Tolerances
 
-                Tolerances.load(options.ipuverify_tolerances)
+                self._tolerances = Tolerances.load(options.ipuverify_tolerances)
             self.record = RecordWriter(
                 options.ipuverify_out or new_folder(runs),
                 waivers=Waivers.load(options.ipuverify_waivers),
@@ -65,8 +73,21 @@ class Recording:
         except UsageError as error:
             pytest.exit(str(error), Status.USAGE)
         self.record.add({"type": "plan", "tests": tests})
+        self._heed_interrupts()
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(f"ipuverify: {profile} profile, seed {seed}")
+
+    def _heed_interrupts(self) -> None:
+        """Python drops a KeyboardInterrupt that lands in Hypothesis's garbage collection hook."""
+
+        def interrupt(*_: Any) -> None:
+            self._interrupted, self._session.shouldstop = True, "interrupted"
+            raise KeyboardInterrupt
+
+        usual = signal.default_int_handler
+        if signal.getsignal(signal.SIGINT) is usual and current_thread() is main_thread():
+            signal.signal(signal.SIGINT, interrupt)
+            self.config.add_cleanup(lambda: signal.signal(signal.SIGINT, usual))  # type: ignore[arg-type]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         ends_test = report.when == "call" or not report.passed
@@ -84,6 +105,11 @@ class Recording:
             return
         if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             session.exitstatus = self.record.tally.status(failed=bool(exitstatus))
+        if self._interrupted:
+            session.exitstatus = Status.INTERRUPTED
+        ops = {key.op for key in self.record.run.rows}
+        for op in self._tolerances.unused(ops) if self._tolerances else ():
+            self.record.warn(f"the tolerance row for the op {op!r} applied to no case")
         stopped = bool(session.shouldstop or session.shouldfail) or exitstatus not in (0, 1)
         session.exitstatus = self.record.finish(session.exitstatus, complete=not stopped)
 

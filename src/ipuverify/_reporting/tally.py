@@ -58,7 +58,7 @@ class Tally:
             lines += [f"  {test}: {text}" for test, text in lost.items()]
         reasons = sorted(self.run.skipped_for().items(), key=lambda each: -len(each[1]))
         lines += [f"skipped in {count(len(tests), 'test')}: {why}" for why, tests in reasons[:3]]
-        cases = sum(self.counts[name] for name in _COLUMNS)
+        cases = sum(self.counts[name] for name in (*_COLUMNS, "known", "waived"))
         if self.status() == Status.NOTHING_COMPARED:
             lines.append("nothing was verified: no case gave a conclusive result")
         if cases:
@@ -67,6 +67,7 @@ class Tally:
                 f"{self.counts['pass']:,} passed, {self.counts['fail']:,} failed, "
                 f"{self.counts['inconclusive'] / cases:.1%} inconclusive, "
                 f"{self.counts['overflow'] / cases:.1%} overflowed"
+                + "".join(f", {n:,} {s}" for s in ("known", "waived") if (n := self.counts[s]))
             )
         return lines
 

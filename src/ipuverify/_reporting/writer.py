@@ -113,11 +113,11 @@ class RecordWriter:
             folder.mkdir(exist_ok=True)
             path.write_bytes(base64.b64decode(saved["base64"]))
         except OSError as error:
-            self._warn(f"cannot write {path}: {error.strerror}")
+            self.warn(f"cannot write {path}: {error.strerror}")
             return entry
         return entry | {"replay": f"failures/{path.name}"}
 
-    def _warn(self, *messages: str) -> None:
+    def warn(self, *messages: str) -> None:
         self.add(*({"type": "warning", "message": message} for message in messages))
 
     def finish(self, status: int, *, complete: bool = True) -> int:
@@ -127,9 +127,9 @@ class RecordWriter:
         was stopped before its last test is not `complete`.
         """
         if cut := self.run.out_of_time:
-            self._warn(f"--max-minutes ran out, which cut short or left out {count(cut, 'test')}")
+            self.warn(f"--max-minutes ran out, which cut short or left out {count(cut, 'test')}")
         whole = complete and not (self._report.partial or self.run.model or cut)
-        self._warn(*self._waivers.stale(whole=whole))
+        self.warn(*self._waivers.stale(whole=whole))
         totals = self.run.totals() | {"finished": complete, "bytes": self._file.tell()}
         end = {"time": _now(), "status": int(status), "complete": complete, "totals": totals}
         self.add({"type": "end", **end})
