@@ -277,3 +277,17 @@ def test_a_ramp_may_rise_by_one_ulp_at_a_time(k, shards):
     operands = 8 * ramp(1, 64), ramp(2048, 64), ramp(2048, 64), ramp(64, 2048)
     assert_matches(linear(*operands[:2]), linear, *operands[:2])
     assert_matches(k.mlp(*operands, shards), gated_mlp, *operands, shards=shards)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("roundoffs", [-1.3, -0.7, -0.5, -0.3, 0.3, 0.5, 0.7, 1.3])
+def test_a_row_may_be_scaled_by_almost_one(k, dtype, roundoffs):
+    """As when unit data is normalised. Every element then rounds back to where it was."""
+    x = k.normal(1, 16384, dtype=dtype)
+    nudge = (1 + roundoffs * torch.finfo(dtype).eps / 2) * float(x.double().square().mean().sqrt())
+
+    def norm(x):
+        wide = x.float()
+        return (wide * (nudge * wide.square().mean(-1, keepdim=True).rsqrt())).to(dtype)
+
+    assert_matches(norm(x), norm, x)

@@ -115,8 +115,8 @@ class Arithmetic:
             bound = self._underflow(size, underflows & (size > 0))
             if format.flushes:
                 variance = variance + np.square(size * underflows)
-        if x.variance is None and steps is not None and self._in_step(size):
-            bound = total(bound, np.abs(format.nearest(size) - size))
+        if size.size > 8 and (steps is not None if x.variance is None else _sharp(x.variance, ulp)):
+            bound = total(bound, self._in_step(size, ulp))
         self.history.unit = max(self.history.unit, format.unit / (1 + even))
         self.history.computed = True
         out = self.disturbed(x, variance, key).loosened(bound)
@@ -125,16 +125,24 @@ class Arithmetic:
         value, *errors = out.filled(fewest_samples(out))
         return Estimate.trimmed(value, *(np.where(np.isfinite(value), e, 0) for e in errors))
 
-    def _in_step(self, size: Array) -> bool:
-        """Whether values keep to one place between stored numbers, as a ramp's may."""
-        some = size.flat[:: 1 + size.size // 4093]
-        errors = (self.format.nearest(some) - some) / self.format.ulp(some)
-        # Five standard errors of the mean of uniform errors, and of their mean square.
-        chance = 5 / np.sqrt(max(some.size, 1))
-        return bool(
-            np.abs(errors.sum()) > some.size * chance / np.sqrt(12)
-            or np.square(errors).sum() > some.size * (1 / 12 + chance / np.sqrt(180))
-        )
+    def _in_step(self, size: Array, ulp: Array) -> Array | None:
+        """The known errors of values that keep to one place between stored numbers, in a row or
+        all together. A ramp's may, and so does a stored row that is scaled by almost one.
+        """
+        lost = self.format.nearest(size) - size
+        errors = lost / ulp
+        sums = errors.sum(-1, keepdims=True), np.square(errors).sum(-1, keepdims=True)
+
+        def uneven(first: Array, second: Array, count: int) -> Array:
+            """Five standard deviations from what uniform errors would give."""
+            return (np.abs(first) > 5 * (count / 12) ** 0.5) | (
+                second > count / 12 + 5 * (count / 180) ** 0.5
+            )
+
+        rows = uneven(*sums, size.shape[-1])
+        others = size.size - size.shape[-1] * np.count_nonzero(rows)
+        rows = rows | uneven(sums[0].sum(where=~rows), sums[1].sum(where=~rows), int(others))
+        return np.abs(lost) * rows if rows.any() else None
 
     def _note_range(self, size: Array, x: Estimate, steps: Array | None) -> bool:
         """Returns whether all of `size` is finite."""
@@ -230,6 +238,13 @@ class Arithmetic:
             size = np.abs(y.value) if steps is None else np.maximum(np.abs(y.value), steps**0.5)
             y = y.loosened(error * self.format.unit * size)
         return self.round(y, None if steps is None else self.roundings(steps), **how)
+
+
+def _sharp(variance: Array, ulp: Array) -> bool:
+    """Whether most values are known far better than the format can store them."""
+    step = 1 + ulp.size // 61
+    fine = 256 * variance.flat[::step] < np.square(ulp.flat[::step])
+    return bool(2 * np.count_nonzero(fine) > fine.size)
 
 
 def _finite_peak(size: Array) -> float:
