@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ipuverify._budget import Budget, Verdict
+from ipuverify._budget import Budget, Verdict, severity
 
-_SEVERITY = ("pass", "inconclusive", "overflow", "fail")
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "reduction")
 
 
@@ -47,10 +46,7 @@ class Outcome:
 
     @property
     def worst(self) -> Comparison:
-        return max(
-            self.comparisons,
-            key=lambda each: (_SEVERITY.index(each.verdict.status), each.verdict.used),
-        )
+        return max(self.comparisons, key=lambda each: severity(each.verdict))
 
     @property
     def status(self) -> str:

@@ -6,7 +6,7 @@ from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits, Tolerances
 from ipuverify._budget.tracing import trace
-from ipuverify._budget.verdict import Verdict
+from ipuverify._budget.verdict import Verdict, severity
 
 __all__ = [
     "Budget",
@@ -17,5 +17,6 @@ __all__ = [
     "assert_matches",
     "compare",
     "judge",
+    "severity",
     "trace",
 ]

@@ -13,10 +13,8 @@ from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits, Tolerances
 from ipuverify._budget.tracing import trace
-from ipuverify._budget.verdict import Verdict
+from ipuverify._budget.verdict import Verdict, severity
 from ipuverify._errors import Mismatch, UsageError
-
-_SEVERITY = ("pass", "inconclusive", "overflow", "fail")
 
 
 def compare(
@@ -94,7 +92,7 @@ def assert_matches(
 
 def _worst(parts: Mapping[str, Any], budgets: Mapping[str, Budget], limits: Limits) -> Verdict:
     verdicts = {name: judge(part, budgets[name], limits) for name, part in parts.items()}
-    name = max(verdicts, key=lambda n: (_SEVERITY.index(verdicts[n].status), verdicts[n].used))
+    name = max(verdicts, key=lambda n: severity(verdicts[n]))
     return replace(verdicts[name], _text=f"in actual{name}, " * bool(name) + str(verdicts[name]))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+_SEVERITY = ("pass", "inconclusive", "overflow", "fail")
 _FIGURES = "used rms rel_rms max_abs max_rel max_ulp rtol atol outside headroom reduction bound"
 
 
@@ -71,6 +72,11 @@ class Verdict:
 
     def __str__(self) -> str:
         return self._text
+
+
+def severity(verdict: Verdict) -> tuple[int, float]:
+    """Sorts verdicts from best to worst."""
+    return _SEVERITY.index(verdict.status), verdict.used
 
 
 def _plain(figure: Any) -> Any:
