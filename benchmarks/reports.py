@@ -18,9 +18,9 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from ipuverify._reporting.accepting import accept
-from ipuverify._reporting.reader import RECORD, Entry, read_entries
-from ipuverify._reporting.writer import RecordWriter
+from ipuverify._record.reader import RECORD, Entry, read_entries
+from ipuverify._record.writer import RecordWriter
+from ipuverify._report.accepting import accept
 
 MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 60, 1e9, 5e6
 

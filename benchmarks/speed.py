@@ -21,10 +21,10 @@ import torch
 
 from ipuverify import Case, compare
 from ipuverify._budget import Tolerances
-from ipuverify._case import Row
-from ipuverify._check import Check
+from ipuverify._engine.check import Check
 from ipuverify._layers.mlp import GATED_MLP
-from ipuverify._placement import scatter
+from ipuverify._spec.case import Row
+from ipuverify._spec.placement import scatter
 from ipuverify._targets import open_target
 from ipuverify._targets.base import to_arrays
 from ipuverify.references.mlp import gated_mlp

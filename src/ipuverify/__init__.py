@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipuverify._budget import Verdict, assert_matches, compare
-    from ipuverify._case import Case
     from ipuverify._errors import UsageError
-    from ipuverify._layer import Layer, Operand, Stage
-    from ipuverify._placement import Split
+    from ipuverify._spec.case import Case
+    from ipuverify._spec.layer import Layer, Operand, Stage
+    from ipuverify._spec.placement import Split
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,11 +29,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Case": "_case",
-    "Layer": "_layer",
-    "Operand": "_layer",
-    "Split": "_placement",
-    "Stage": "_layer",
+    "Case": "_spec.case",
+    "Layer": "_spec.layer",
+    "Operand": "_spec.layer",
+    "Split": "_spec.placement",
+    "Stage": "_spec.layer",
     "UsageError": "_errors",
     "Verdict": "_budget",
     "assert_matches": "_budget",

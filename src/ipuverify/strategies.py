@@ -7,9 +7,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from ipuverify._case import Case
-from ipuverify._data import DISTRIBUTIONS, USUAL_DISTRIBUTIONS
 from ipuverify._errors import UsageError, require_choice
+from ipuverify._spec.case import Case
+from ipuverify._spec.data import DISTRIBUTIONS, USUAL_DISTRIBUTIONS
 from ipuverify._targets import fits_running_target
 from ipuverify.references import groupings as definitions
 

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
 
-_emulator.activate()
+emulator.activate()
 
 
 @pytest.fixture(autouse=True)
 def natural_order():
-    _emulator.set_seed(None)
+    emulator.set_seed(None)
     yield
-    _emulator.set_seed(None)
+    emulator.set_seed(None)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def run():
             several = isinstance(built, (tuple, list))
             stores = [addons.host_store(t) for t in (built if several else [built])]
         apply_pre_alias_patterns(ir)
-        _emulator.set_seed(seed)
+        emulator.set_seed(seed)
         with popxl.Session(ir, device) as session:
             got = session.run(
                 {s: x if count > 1 else x[0] for s, x in zip(feeds, arrays, strict=True)}

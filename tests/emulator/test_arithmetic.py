@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from popxl import ops
 
-from ipuverify._emulator import KnownDefectWarning, arithmetic, matmul
+from ipuverify._device.emulator import KnownDefectWarning, arithmetic, matmul
 
 ALL_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 FINITE = ALL_HALVES[np.isfinite(ALL_HALVES)]

@@ -11,7 +11,7 @@ from popxl.ops import collectives
 from popxl_addons.ops import replicated_all_reduce_TP as tp
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 
-from ipuverify._emulator import KnownDefectWarning
+from ipuverify._device.emulator import KnownDefectWarning
 
 STEP = 1e-5
 ALLOWED = 1000 * STEP**2  # a central difference errs by the square of its step
@@ -56,7 +56,7 @@ def gradients(function):
 @pytest.fixture
 def run64(run, monkeypatch):
     """Runs in float64, where differences are accurate. It includes a norm's float32 moments."""
-    monkeypatch.setattr("ipuverify._emulator.norms.FLOAT", np.dtype(float))
+    monkeypatch.setattr("ipuverify._device.emulator.norms.FLOAT", np.dtype(float))
     monkeypatch.setattr("popxl.utils.downcast_np_dtypes", {np.dtype("i8"): np.dtype("i4")})
     return run
 

@@ -10,7 +10,7 @@ from popxl_addons.array_munging import repeat_shard
 from popxl_addons.ops import replicated_all_reduce_TP as tp
 from popxl_addons.ops import replicated_strided_collectives as strided
 
-from ipuverify._emulator import KnownDefectWarning
+from ipuverify._device.emulator import KnownDefectWarning
 
 OPERATORS = {
     "add": lambda x: x.sum(0),

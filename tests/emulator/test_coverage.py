@@ -9,7 +9,7 @@ import popxl
 import popxl_addons
 import pytest
 
-from ipuverify._emulator import SDK_FOLDER, unimplemented
+from ipuverify._device.emulator import SDK_FOLDER, unimplemented
 
 MANUAL = Path(__file__).parents[2] / "docs/emulator.md"
 LEFT_OUT = [(m, name) for m, names in unimplemented.NAMES.items() for name in names.split()]

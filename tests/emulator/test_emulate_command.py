@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ipuverify import _emulator
 from ipuverify._cli import main
+from ipuverify._device import emulator
 
 SHARDED_MLP = Path(__file__).with_name("sharded_mlp.py")
 VERSION = "import popxl; print(popxl.__version__)"
@@ -75,7 +75,7 @@ def test_arguments_reach_the_program_as_given(emulate, program):
 
 
 def test_a_child_process_is_emulated_with_the_same_seed(emulate):
-    child = f"{VERSION}; import ipuverify._emulator as e; print(e.get_seed())"
+    child = f"{VERSION}; import ipuverify._device.emulator as e; print(e.get_seed())"
     code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], cwd='..')"
     assert emulate("--seed", 5, "script.py", code=code)[1] == "3.4.0+emulated\n5\n"
 
@@ -109,7 +109,7 @@ def test_a_sharded_graph_runs_on_python_38_without_torch(emulate, python38, seed
 
 
 def test_every_stand_in_module_loads_on_python_38(emulate, python38):
-    sdk = Path(_emulator.SDK_FOLDER)
+    sdk = Path(emulator.SDK_FOLDER)
     files = [path.relative_to(sdk).with_suffix("") for path in sdk.glob("popxl*/**/*.py")]
     code = "\n".join(f"import {'.'.join(path.parts).removesuffix('.__init__')}" for path in files)
     assert "popxl_addons.optimizers.adam" in code
@@ -137,12 +137,12 @@ def test_bad_usage_gets_one_line_and_runs_nothing(emulate, words, cause):
 
 
 def test_a_bad_setting_gets_one_line(monkeypatch):
-    monkeypatch.setenv(_emulator.IPUS_VARIABLE, "many")
-    monkeypatch.setenv(_emulator.SEED_VARIABLE, "ignored")
+    monkeypatch.setenv(emulator.IPUS_VARIABLE, "many")
+    monkeypatch.setenv(emulator.SEED_VARIABLE, "ignored")
     Path("script.py").write_text(VERSION)
     done = python("-m", "ipuverify", "emulate", "script.py")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert f"{_emulator.IPUS_VARIABLE} must be a whole number" in done.stderr
+    assert f"{emulator.IPUS_VARIABLE} must be a whole number" in done.stderr
 
 
 def test_a_real_sdk_is_shadowed_only_on_request(emulate, tmp_path, monkeypatch):
@@ -151,9 +151,9 @@ def test_a_real_sdk_is_shadowed_only_on_request(emulate, tmp_path, monkeypatch):
     Path("sdk/popxl.py").write_text("__version__ = 'real'")
     Path("sdk/neighbour.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sdk"))
-    assert python("-c", f"import ipuverify._emulator; {VERSION}").stdout == "real\n"
+    assert python("-c", f"import ipuverify._device.emulator; {VERSION}").stdout == "real\n"
     assert emulate("script.py", code=f"import neighbour; {VERSION}")[1] == "3.4.0+emulated\n"
-    mixed = python("-c", "import popxl, ipuverify._emulator as e; e.activate()")
+    mixed = python("-c", "import popxl, ipuverify._device.emulator as e; e.activate()")
     assert "another popxl is already imported" in mixed.stderr
 
 

@@ -8,7 +8,7 @@ import popxl_addons as addons
 import pytest
 from popxl import ops
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
 
 SdkError = popart.popart_exception
 
@@ -59,7 +59,7 @@ def test_a_session_runs_only_while_attached():
     ],
 )
 def test_a_device_that_cannot_be_had_is_refused(monkeypatch, count, device, error, words):
-    monkeypatch.setenv(_emulator.IPUS_VARIABLE, "4")
+    monkeypatch.setenv(emulator.IPUS_VARIABLE, "4")
     with pytest.raises(error, match=words):
         popxl.Session(echo(count)[0], device)
 

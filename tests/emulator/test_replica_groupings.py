@@ -3,7 +3,7 @@
 import popxl
 import pytest
 
-from ipuverify._emulator import KnownDefectWarning
+from ipuverify._device.emulator import KnownDefectWarning
 
 
 @pytest.mark.parametrize("count", range(1, 65))

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from popxl import _weights, ops
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
 
 SHARDINGS = [
     (stride, size, shards)
@@ -40,7 +40,7 @@ def test_a_padded_shard_is_gathered_updated_and_read_back(stride, size, shards, 
         shard += ops.collectives.replica_sharded_slice(whole, holders)
     assert (shard.shape, shard.meta_shape) == ((-(-15 // shards),), (3, 5))
     by_replica = data.reshape(-1, 3, 5)[grouping.assignment]
-    _emulator.set_seed(seed)
+    emulator.set_seed(seed)
     with popxl.Session(ir, "ipu_hw") as session:
         assert_array_equal(session.run()[stream], by_replica)
         assert_array_equal(session.run()[stream], 2 * by_replica)
@@ -56,7 +56,7 @@ def test_a_seed_hides_the_order_inside_a_shard_and_may_change_between_runs():
         whole = addons.host_store(ops.collectives.replicated_all_gather(shard))
     with popxl.Session(ir, "ipu_hw") as session:
         for seed in (None, 1, 2, None):
-            _emulator.set_seed(seed)
+            emulator.set_seed(seed)
             got = session.run()
             assert np.array_equal(got[raw].ravel(), data) == (seed is None)
             assert_array_equal(got[whole], [data, data])
@@ -117,7 +117,7 @@ def test_each_replica_addresses_its_own_remote_entries(run):
 def test_weights_are_written_updated_and_never_shared_with_the_caller(monkeypatch, huge):
     if huge:
         monkeypatch.setattr(_weights, "_HUGE", 0)
-        monkeypatch.setattr(_emulator.replicas, "_COPY_LIMIT", 0)
+        monkeypatch.setattr(emulator.replicas, "_COPY_LIMIT", 0)
     ir, data = popxl.Ir(4), numbered(2, 3, 3, dtype=np.float16)
     with ir.main_graph, popxl.in_sequence():
         weight = popxl.variable(data * 0, replica_grouping=ir.replica_grouping(group_size=2))

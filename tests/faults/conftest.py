@@ -4,10 +4,10 @@ import pytest
 
 from ipuverify import Case
 from ipuverify._budget import Tolerances
-from ipuverify._case import Row
-from ipuverify._check import Check
-from ipuverify._faults.changes import catalogue
-from ipuverify._layer import find_layer
+from ipuverify._engine.check import Check
+from ipuverify._jobs.faults.changes import catalogue
+from ipuverify._spec.case import Row
+from ipuverify._spec.layer import find_layer
 from ipuverify._targets import open_target
 
 

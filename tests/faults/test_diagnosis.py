@@ -2,10 +2,10 @@ import pkgutil
 
 import pytest
 
-from ipuverify._attempt import attempt
-from ipuverify._diagnosis import diagnose
+from ipuverify._diagnosis.failure import explain, failure_text
+from ipuverify._diagnosis.stages import diagnose
 from ipuverify._errors import DeviceError
-from ipuverify._failure import explain, failure_text
+from ipuverify._record.attempt import attempt
 
 MLP = {"tokens": 4, "hidden": 16, "intermediate": 36}
 
@@ -38,13 +38,13 @@ def test_a_stage_is_not_blamed_for_its_inputs(broken):
 
 def test_a_builder_that_gives_no_stages_has_none_blamed(broken, monkeypatch):
     with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
-        run = pkgutil.resolve_name("ipuverify._graphs.modules:Call.run")
+        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:Call.run")
 
         def output_alone(*args):
             stages, loader = run(*args)
             return stages["y"], loader
 
-        monkeypatch.setattr("ipuverify._graphs.modules.Call.run", output_alone)
+        monkeypatch.setattr("ipuverify._device.graphs.modules.Call.run", output_alone)
         assert diagnose(check, check.run()).lines == ["where: replicas 0-1 of 2"]
 
 

@@ -10,15 +10,15 @@ import safetensors
 import safetensors.torch
 import torch
 
-from ipuverify import _replay
 from ipuverify._cli import main
+from ipuverify._diagnosis import failure_file
 
 FAULT = "gate_and_up_exchanged"
 MLP = {"tokens": 4, "hidden": 16, "intermediate": 8, "shards": 2}
 
 
 def save(check, path):
-    path.write_bytes(_replay.encode(check, check.run(), {"diagnosis": ["stage: as it was"]}))
+    path.write_bytes(failure_file.encode(check, check.run(), {"diagnosis": ["stage: as it was"]}))
     return path
 
 
@@ -42,7 +42,11 @@ def rewrite(path, version="1", **changes):
     with safetensors.safe_open(path, "pt") as file:
         text = json.dumps(json.loads(file.metadata()["failure"]) | changes)
     tensors = safetensors.torch.load(path.read_bytes())
-    metadata = {"ipuverify": version, "failure": text, "crc": str(_replay.checksum(tensors, text))}
+    metadata = {
+        "ipuverify": version,
+        "failure": text,
+        "crc": str(failure_file.checksum(tensors, text)),
+    }
     safetensors.torch.save_file(tensors, path, metadata)
 
 
@@ -72,17 +76,17 @@ def test_operands_keep_their_values_and_their_layout(broken, tmp_path):
     with broken(FAULT, "gated_mlp", **MLP) as check:
         given = check.tensors | {"up": check.tensors["up"].T.contiguous().T}
         path = save(replace(check, given=given), tmp_path / "f")
-    for name, tensor in _replay.read(path).operands.items():
+    for name, tensor in failure_file.read(path).operands.items():
         assert torch.equal(tensor, given[name]) and tensor.stride() == given[name].stride()
 
 
 def test_large_operands_are_saved_only_if_no_seed_gives_them(broken, tmp_path, replay, monkeypatch):
-    monkeypatch.setattr(_replay, "MOST_BYTES", 100)
+    monkeypatch.setattr(failure_file, "MOST_BYTES", 100)
     with broken(FAULT, "gated_mlp", **MLP) as check:
         drawn = save(check, tmp_path / "drawn")
         case = replace(check.case, distribution="checkpoint")
         real = save(replace(check, case=case, given=check.tensors), tmp_path / "real")
-        assert _replay.read(drawn).operands is None and _replay.read(real).operands
+        assert failure_file.read(drawn).operands is None and failure_file.read(real).operands
         assert replay(real)[0] == 1
         status, out, _ = replay(drawn)
         assert status == 1 and "warning" not in out

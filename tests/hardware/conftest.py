@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
 
 HERE = Path(__file__).parent
 collect_ignore = ["project"]
@@ -28,7 +28,7 @@ class Host:
         self.python = os.environ.get("IPUVERIFY_TEST_PYTHON38") or sys.executable
         self.enable = folder / "the sdk's enable.sh"
         self.enable.write_text(
-            f"echo enabling\nexport PYTHONPATH={shlex.quote(_emulator.SDK_FOLDER)}\n"
+            f"echo enabling\nexport PYTHONPATH={shlex.quote(emulator.SDK_FOLDER)}\n"
         )
         self.project = Path(shutil.copytree(HERE / "project", folder / "project"))
         self.sdk = [f"--sdk-python={self.python}", f"--sdk-enable={self.enable}"]

@@ -6,13 +6,13 @@ import time
 
 import pytest
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
+from ipuverify._device.worker import cache, devices
+from ipuverify._device.worker.program import Program
 from ipuverify._errors import DeviceError, UsageError
-from ipuverify._options import SDK_OPTIONS, add_sdk_options, as_arguments
+from ipuverify._plugin.options import SDK_OPTIONS, add_sdk_options, as_arguments
 from ipuverify._targets import sources
 from ipuverify._targets.settings import Settings
-from ipuverify._worker import cache, devices
-from ipuverify._worker.program import Program
 
 
 def parsed(*words):
@@ -76,7 +76,7 @@ def test_only_sources_are_sent(tmp_path, monkeypatch):
 
 
 def test_only_a_device_that_stays_busy_is_given_up(monkeypatch):
-    _emulator.activate()
+    emulator.activate()
     import popart
 
     def acquire(patience, *answers, seconds=0.0):
@@ -116,7 +116,7 @@ def test_whatever_the_sdk_leaves_out_of_its_cache_key_is_in_ours(host):
         program = Program("popxl", builder, {"eps": eps}, 1, {}, ("y",), **options)
         return sources.CacheKeys([str(host.project)]).key(program)
 
-    built_in = "ipuverify._graphs.norms:rms_norm"
+    built_in = "ipuverify._device.graphs.norms:rms_norm"
     first, ours = key(), key(built_in)
     assert first == key()
     keys = {first, ours, key(eps=1e-12), key(rounding="stochastic")}

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ipuverify._device.worker.program import Program
 from ipuverify._errors import DeviceError, Unavailable, Unsupported, UsageError
 from ipuverify._targets.sdk import GraphError, SdkTarget
 from ipuverify._targets.settings import Settings
-from ipuverify._worker.program import Program
 
 
 @pytest.fixture

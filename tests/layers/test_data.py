@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ipuverify import Operand, Split
-from ipuverify._data import DISTRIBUTIONS, draw_operands
+from ipuverify._spec.data import DISTRIBUTIONS, draw_operands
 
 OPERANDS = {
     "x": Operand((16, 64), split=Split(None, "shards")),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ipuverify import Split, UsageError
-from ipuverify._placement import gather, owners, scatter
+from ipuverify._spec.placement import gather, owners, scatter
 
 MESH = {"a": 2, "b": 3, "c": 2}
 WHOLE = torch.arange(72).view(6, 12)

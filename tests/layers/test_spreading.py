@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipuverify._data import USUAL_DISTRIBUTIONS
 from ipuverify._plugin.spreading import BACKEND, Spreading
+from ipuverify._spec.data import USUAL_DISTRIBUTIONS
 from ipuverify.strategies import cases, epsilons, meshes, sizes, sometimes, widths
 
 NORMS = cases(

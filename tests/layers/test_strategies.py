@@ -4,7 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 
 from ipuverify import Case, UsageError, _targets
-from ipuverify._data import USUAL_DISTRIBUTIONS
+from ipuverify._spec.data import USUAL_DISTRIBUTIONS
 from ipuverify.strategies import (
     cases,
     divisors,

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from ipuverify import _emulator
-from ipuverify._graphs.poprt.builder import Graph
+from ipuverify._device import emulator
+from ipuverify._device.graphs.poprt.builder import Graph
 
 
 @pytest.fixture(autouse=True)
 def emulated_sdk():
-    _emulator.activate()
+    emulator.activate()
 
 
 @pytest.fixture

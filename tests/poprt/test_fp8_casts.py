@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ipuverify._graphs.poprt import ops
+from ipuverify._device.graphs.poprt import ops
 from ipuverify.references.poprt import to_fp8
 
 FORMATS = {"F143": ml_dtypes.float8_e4m3fnuz, "F152": ml_dtypes.float8_e5m2fnuz}

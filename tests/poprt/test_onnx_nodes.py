@@ -7,10 +7,10 @@ import torch
 from onnx import TensorProto, helper
 
 from ipuverify import assert_matches
-from ipuverify._emulator import SdkError
-from ipuverify._emulator.onnx_graph import Model, Settings
-from ipuverify._graphs.poprt import ops
-from ipuverify._graphs.poprt.ops import custom
+from ipuverify._device.emulator import SdkError
+from ipuverify._device.emulator.onnx_graph import Model, Settings
+from ipuverify._device.graphs.poprt import ops
+from ipuverify._device.graphs.poprt.ops import custom
 
 
 def half(values):

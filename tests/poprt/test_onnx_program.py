@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 import pytest
 
-from ipuverify._emulator import SdkError
+from ipuverify._device.emulator import SdkError
+from ipuverify._device.graphs.poprt.builder import Graph
+from ipuverify._device.worker import onnx_program
+from ipuverify._device.worker.onnx_program import POPTRANSFORMER_VARIABLE, OnnxProgram
+from ipuverify._device.worker.program import Program
 from ipuverify._errors import Unsupported, UsageError
-from ipuverify._graphs.poprt.builder import Graph
-from ipuverify._worker import onnx_program
-from ipuverify._worker.onnx_program import POPTRANSFORMER_VARIABLE, OnnxProgram
-from ipuverify._worker.program import Program
 
 X = {"x": ((3, 8), "float16")}
 SHARDED = {"intermediate": 12, "shards": 2, "scale": -1}
@@ -40,7 +40,7 @@ BUILDERS = [
 
 
 def program(builder, inputs, params, replicas=1):
-    address = f"ipuverify._graphs.poprt.{builder}"
+    address = f"ipuverify._device.graphs.poprt.{builder}"
     return Program("poprt", address, params, replicas, inputs, ("y",), "float16")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from ipuverify._cli import main
-from ipuverify._reporting.writer import RecordWriter
+from ipuverify._record.writer import RecordWriter
 
 EMULATOR = {"target": "emulator", "engine": "emulator", "emulated": True, "chip": "ipu2"}
 LEVELS = {"normal": 0.6, "same_sign": 0.3, "outliers": 0.45}
@@ -101,4 +101,4 @@ def ipuverify(capsys):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Plots take most of a report's time, and have tests of their own."""
-    monkeypatch.setattr("ipuverify._reporting.plots.draw", lambda report: {})
+    monkeypatch.setattr("ipuverify._report.plots.draw", lambda report: {})

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ipuverify._options import OUT_OF_TIME
-from ipuverify._reporting.report import Report
+from ipuverify._plugin.options import OUT_OF_TIME
+from ipuverify._report.report import Report
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ipuverify._reporting.drift import measure
-from ipuverify._reporting.samples import Sample, pack, unpack
+from ipuverify._record.samples import Sample, pack, unpack
+from ipuverify._report.drift import measure
 
 
 def drawn(seed, *, cases=30, scale=1, noise=0.05, long=0.2, copies=1):

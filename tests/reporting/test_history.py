@@ -2,7 +2,7 @@
 
 import pytest
 
-from ipuverify._reporting.report import Report
+from ipuverify._report.report import Report
 
 
 def test_the_parts_of_a_split_run_are_merged(record, row):
@@ -37,7 +37,7 @@ def test_the_latest_night_is_judged_and_the_others_are_history(record, row, tmp_
 
 
 def test_history_does_not_read_the_cases_of_a_finished_night(record, row, monkeypatch):
-    from ipuverify._reporting import reader
+    from ipuverify._record import reader
 
     runs = [record(row("mlp")) for _ in range(5)]
     cases = []

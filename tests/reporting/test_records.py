@@ -9,12 +9,12 @@ import pytest
 
 from ipuverify._budget import Tolerances
 from ipuverify._errors import UsageError
-from ipuverify._reporting.publish import publish
-from ipuverify._reporting.reader import FORMAT
-from ipuverify._reporting.report import Report
-from ipuverify._reporting.run import Run
-from ipuverify._reporting.waivers import Waivers
-from ipuverify._reporting.writer import RecordWriter
+from ipuverify._record.reader import FORMAT
+from ipuverify._record.run import Run
+from ipuverify._record.waivers import Waivers
+from ipuverify._record.writer import RecordWriter
+from ipuverify._report.publish import publish
+from ipuverify._report.report import Report
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -37,7 +37,7 @@ def test_mlp(verify, case):
 
 @pytest.fixture(autouse=True)
 def change(verify, monkeypatch):
-    from ipuverify._graphs import mlp
+    from ipuverify._device.graphs import mlp
     if os.path.exists("changed") and verify.row.dtype == "float32":
         add_up = mlp.fan_in
         monkeypatch.setattr(mlp, "fan_in", lambda x, group: add_up(x * 5 - x * 4, group))

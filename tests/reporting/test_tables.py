@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipuverify._reporting.heat import heat_maps
-from ipuverify._reporting.run import Run
-from ipuverify._reporting.takeaway import tolerances_csv
-from ipuverify._reporting.tally import Tally
-from ipuverify._reporting.words import rounded_up
+from ipuverify._record.run import Run
+from ipuverify._report.heat import heat_maps
+from ipuverify._report.takeaway import tolerances_csv
+from ipuverify._report.tally import Tally
+from ipuverify._words import rounded_up
 
 
 def read(folder):

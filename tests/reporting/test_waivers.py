@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from ipuverify._errors import UsageError
-from ipuverify._reporting.waivers import Waivers
+from ipuverify._record.waivers import Waivers
 
 FILE = """\
 [[waiver]]

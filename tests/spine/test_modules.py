@@ -5,8 +5,8 @@ import torch
 
 from ipuverify import Case, Layer, UsageError
 from ipuverify._budget import Limits
-from ipuverify._case import Row
-from ipuverify._check import Check
+from ipuverify._engine.check import Check
+from ipuverify._spec.case import Row
 from ipuverify._targets import open_target
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ipuverify._errors import Status, Unavailable, UsageError
-from ipuverify._options import add_sdk_options
+from ipuverify._plugin.options import add_sdk_options
 from ipuverify._targets import TARGETS, open_target
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ def _examine(name: str, args: argparse.Namespace) -> Status:
 
 
 def _try_frontends(name: str, target: "Target") -> Iterator[tuple[str, str, str]]:
-    from ipuverify._attempt import attempt
     from ipuverify._budget import Tolerances
-    from ipuverify._case import Case, rows_of
-    from ipuverify._check import Check
-    from ipuverify._layer import find_layer
+    from ipuverify._engine.check import Check
+    from ipuverify._record.attempt import attempt
+    from ipuverify._spec.case import Case, rows_of
+    from ipuverify._spec.layer import find_layer
 
     sizes = {"data_parallel": 1, "shards": 1, "tokens": 4, "hidden": 32}
     case = Case(sizes | {"eps": 1e-5, "stable": True})

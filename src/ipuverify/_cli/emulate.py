@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 
-from ipuverify._emulator import IPUS_VARIABLE, environment, whole_number_setting
+from ipuverify._device.emulator import IPUS_VARIABLE, environment, whole_number_setting
 from ipuverify._errors import UsageError
 
 _PROBE = "import sys, numpy; print(sys.version_info >= (3, 8))"

@@ -9,7 +9,7 @@ import os
 import sys
 
 from ipuverify._errors import Status, UsageError
-from ipuverify._options import whole_number
+from ipuverify._plugin.options import whole_number
 
 # Each process loads torch, and the whole catalogue is too little work for more of them.
 _MOST_JOBS = 8
@@ -25,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ipuverify._faults.changes import catalogue
-    from ipuverify._faults.running import run_trials
-    from ipuverify._faults.table import detection_table
+    from ipuverify._jobs.faults.changes import catalogue
+    from ipuverify._jobs.faults.running import run_trials
+    from ipuverify._jobs.faults.table import detection_table
 
     changes, wanted = catalogue(), [name.lower().replace("-", "_") for name in args.names]
     for part in wanted:

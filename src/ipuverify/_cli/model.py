@@ -6,7 +6,7 @@ reference on its real weights and activations.
 
 import argparse
 
-from ipuverify._options import add_run_options, add_sdk_options, whole_number
+from ipuverify._plugin.options import add_run_options, add_sdk_options, whole_number
 from ipuverify._targets import TARGETS
 
 PROMPT = (
@@ -36,6 +36,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ipuverify._model import verify_model
+    from ipuverify._jobs.model.verifying import verify_model
 
     return verify_model(args)

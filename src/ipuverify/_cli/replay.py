@@ -7,7 +7,7 @@ from your project's folder.
 import argparse
 from pathlib import Path
 
-from ipuverify._options import add_run_options, add_sdk_options
+from ipuverify._plugin.options import add_run_options, add_sdk_options
 from ipuverify._targets import TARGETS
 
 
@@ -19,6 +19,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ipuverify._replaying import replay
+    from ipuverify._jobs.replay import replay
 
     return replay(args)

@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from ipuverify._errors import UsageError
-    from ipuverify._reporting.publish import publish
-    from ipuverify._reporting.report import Report
-    from ipuverify._reporting.words import count, printable
+    from ipuverify._report.publish import publish
+    from ipuverify._report.report import Report
+    from ipuverify._words import count, printable
 
     if args.baselines and not args.baselines.is_dir():
         raise UsageError(f"--baselines {args.baselines}: no such folder")

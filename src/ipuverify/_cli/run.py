@@ -10,7 +10,7 @@ import os
 import sys
 
 from ipuverify._errors import Status
-from ipuverify._options import (
+from ipuverify._plugin.options import (
     RUN_OPTIONS,
     SDK_OPTIONS,
     add_run_options,

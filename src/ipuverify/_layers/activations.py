@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, token_rows
+from ipuverify._spec.layer import Layer, token_rows
 from ipuverify.references.blocks import ACTIVATIONS
 
 
@@ -20,8 +20,8 @@ ACTIVATION = Layer(
     reference=lambda x, activation: ACTIVATIONS[activation](x),
     operands=lambda tokens, hidden: {"x": token_rows(tokens, hidden)},
     graphs={
-        "popxl": "ipuverify._graphs.fused:activate",
-        "torch": "ipuverify._eager.layers:activate",
+        "popxl": "ipuverify._device.graphs.fused:activate",
+        "torch": "ipuverify._layers.eager.layers:activate",
     },
     derive=_sweep,
 )

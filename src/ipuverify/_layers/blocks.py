@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from ipuverify._layer import ROWS, Layer, Operand, Stage, token_rows
 from ipuverify._layers.groupings import mesh_2d
 from ipuverify._layers.mlp import COLUMNS, PER_SHARD, mlp_weights, partial_sums
-from ipuverify._placement import Split
+from ipuverify._spec.layer import ROWS, Layer, Operand, Stage, token_rows
+from ipuverify._spec.placement import Split
 from ipuverify.references import blocks
 from ipuverify.references.norms import layer_norm, rms_norm
 
@@ -31,8 +31,8 @@ LLAMA_BLOCK = Layer(
     reference=blocks.llama_block,
     operands=_block_operands,
     graphs={
-        "popxl": "ipuverify._graphs.blocks:llama_block",
-        "torch": "ipuverify._eager.layers:llama_block",
+        "popxl": "ipuverify._device.graphs.blocks:llama_block",
+        "torch": "ipuverify._layers.eager.layers:llama_block",
     },
     outputs={"y": HIDDEN},
     partials=("float32", "float16"),
@@ -99,8 +99,8 @@ def _fused(form: str, operands: Any, *stages: Stage) -> Layer:
         reference=getattr(blocks, f"fused_{form}"),
         operands=operands,
         graphs={
-            "popxl": f"ipuverify._graphs.fused:{form}",
-            "deepspeed": f"ipuverify._eager.fused:{form}",
+            "popxl": f"ipuverify._device.graphs.fused:{form}",
+            "deepspeed": f"ipuverify._layers.eager.fused:{form}",
         },
         outputs={"y": ROWS, "second": ROWS},
         partials=("float32", "float16"),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ipuverify._layer import Layer, Operand
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand
+from ipuverify._spec.placement import Split
 from ipuverify.references import collectives
 
 PER_GROUP = Split(("outer", "inner"), stacked=1)
@@ -31,7 +31,7 @@ def _collective(name: str, result: Split, dtypes: Any = DTYPES, **graphs: str) -
         name,
         reference=getattr(collectives, name),
         operands=_operands,
-        graphs={"popxl": f"ipuverify._graphs.collectives:{name}", **graphs},
+        graphs={"popxl": f"ipuverify._device.graphs.collectives:{name}", **graphs},
         outputs={"y": result},
         dtypes=dtypes,
         mesh=grouping_mesh,
@@ -43,16 +43,16 @@ ALL_REDUCE = _collective(
     "all_reduce",
     PER_GROUP,
     (*DTYPES, "bool"),
-    poprt="ipuverify._graphs.poprt.ops:all_reduce",
-    torch="ipuverify._eager.gloo:all_reduce",
+    poprt="ipuverify._device.graphs.poprt.ops:all_reduce",
+    torch="ipuverify._layers.eager.gloo:all_reduce",
 )
 ALL_GATHER = _collective(
     "all_gather",
     PER_GROUP,
-    poprt="ipuverify._graphs.poprt.ops:all_gather",
-    torch="ipuverify._eager.gloo:all_gather",
+    poprt="ipuverify._device.graphs.poprt.ops:all_gather",
+    torch="ipuverify._layers.eager.gloo:all_gather",
 )
 REDUCE_SCATTER = _collective(
-    "reduce_scatter", PER_MEMBER, torch="ipuverify._eager.gloo:reduce_scatter"
+    "reduce_scatter", PER_MEMBER, torch="ipuverify._layers.eager.gloo:reduce_scatter"
 )
 REPLICATED_SLICE = _collective("replicated_slice", PER_MEMBER)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from ipuverify._layer import Layer, Operand
 from ipuverify._layers import blocks, collectives, gradients, norms
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand
+from ipuverify._spec.placement import Split
 from ipuverify.references.mlp import gated_mlp
 from ipuverify.references.training import gradients as gradients_of
 
 
 def _finding(name: str, like: Layer, dtype: str, **changes: Any) -> Layer:
-    changes.setdefault("graphs", {"popxl": f"ipuverify._graphs.findings:{name}"})
+    changes.setdefault("graphs", {"popxl": f"ipuverify._device.graphs.findings:{name}"})
     return replace(
         like, name=f"finding_{name}", dtypes=(dtype,), partials=("float32",), stages=(), **changes
     )

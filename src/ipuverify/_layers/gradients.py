@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ipuverify._calling import call_with, parameters
-from ipuverify._layer import Layer, Operand
+from ipuverify._device.calling import call_with, parameters
 from ipuverify._layers.blocks import LLAMA_BLOCK
 from ipuverify._layers.mlp import GATED_MLP
 from ipuverify._layers.norms import DISTRIBUTED_LAYER_NORM, LAYER_NORM, RMS_NORM
+from ipuverify._spec.layer import Layer, Operand
 from ipuverify.references.training import gradients
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, Operand
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand
+from ipuverify._spec.placement import Split
 from ipuverify.references import groupings
 
 MESH_AXES = ("data_parallel", "shards", "hidden_shards")
@@ -31,7 +31,7 @@ GROUPING = Layer(
         "values": Operand((replicas // group_size, columns), "variable"),
         "transposed": Operand((group_size, columns), "variable"),
     },
-    graphs={"popxl": "ipuverify._graphs.groupings:grouped_variables"},
+    graphs={"popxl": "ipuverify._device.graphs.groupings:grouped_variables"},
     outputs={"held": Split("replica", stacked=1), "assignments": Split()},
     dtypes=("int32",),
     mesh=lambda replicas: {"replica": replicas},
@@ -57,8 +57,8 @@ MESH_GROUPS = Layer(
         )
     },
     graphs={
-        "popxl": "ipuverify._graphs.groupings:mesh_groups",
-        "torch": "ipuverify._eager.layers:mesh_groups",
+        "popxl": "ipuverify._device.graphs.groupings:mesh_groups",
+        "torch": "ipuverify._layers.eager.layers:mesh_groups",
     },
     outputs={
         "outer": Split("data_parallel", "hidden_shards", stacked=2),

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ipuverify._layer import Layer, Operand, Stage, token_rows
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand, Stage, token_rows
+from ipuverify._spec.placement import Split
 from ipuverify.references.mlp import biased_linear, gated_mlp
 
 COLUMNS = Split("data_parallel", "shards")
@@ -48,9 +48,9 @@ GATED_MLP = Layer(
     reference=gated_mlp,
     operands=mlp_operands,
     graphs={
-        "popxl": "ipuverify._graphs.mlp:gated_mlp",
-        "poprt": "ipuverify._graphs.poprt.layers:gated_mlp",
-        "torch": "ipuverify._eager.layers:gated_mlp",
+        "popxl": "ipuverify._device.graphs.mlp:gated_mlp",
+        "poprt": "ipuverify._device.graphs.poprt.layers:gated_mlp",
+        "torch": "ipuverify._layers.eager.layers:gated_mlp",
     },
     partials=("float32", "float16"),
     stages=MLP_STAGES,
@@ -73,8 +73,8 @@ ROW_PARALLEL_LINEAR = Layer(
     reference=biased_linear,
     operands=_linear_operands,
     graphs={
-        "popxl": "ipuverify._graphs.mlp:row_parallel_linear",
-        "torch": "ipuverify._eager.layers:row_parallel_linear",
+        "popxl": "ipuverify._device.graphs.mlp:row_parallel_linear",
+        "torch": "ipuverify._layers.eager.layers:row_parallel_linear",
     },
     partials=("float32", "float16"),
     stages=(

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, Operand, Stage, token_rows
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand, Stage, token_rows
+from ipuverify._spec.placement import Split
 from ipuverify.references import poprt
 from ipuverify.references.norms import gemma_norm, layer_norm, rms_norm
 
@@ -37,9 +37,9 @@ RMS_NORM = Layer(
     reference=_rms_norm,
     operands=rms_operands,
     graphs={
-        "popxl": "ipuverify._graphs.norms:rms_norm",
-        "poprt": "ipuverify._graphs.poprt.layers:rms_norm",
-        "torch": "ipuverify._eager.layers:rms_norm",
+        "popxl": "ipuverify._device.graphs.norms:rms_norm",
+        "poprt": "ipuverify._device.graphs.poprt.layers:rms_norm",
+        "torch": "ipuverify._layers.eager.layers:rms_norm",
     },
     lowering=lambda: {"shards": 1},
     stages=RMS_STAGES,
@@ -50,8 +50,8 @@ GEMMA_NORM = Layer(
     reference=gemma_norm,
     operands=rms_operands,
     graphs={
-        "popxl": "ipuverify._graphs.norms:gemma_norm",
-        "torch": "ipuverify._eager.layers:gemma_norm",
+        "popxl": "ipuverify._device.graphs.norms:gemma_norm",
+        "torch": "ipuverify._layers.eager.layers:gemma_norm",
     },
     lowering=lambda: {"shards": 1},
 )
@@ -78,8 +78,8 @@ LAYER_NORM = Layer(
     reference=layer_norm,
     operands=_layer_norm_operands,
     graphs={
-        "popxl": "ipuverify._graphs.norms:layer_norm",
-        "torch": "ipuverify._eager.layers:layer_norm",
+        "popxl": "ipuverify._device.graphs.norms:layer_norm",
+        "torch": "ipuverify._layers.eager.layers:layer_norm",
     },
     lowering=_variance,
 )
@@ -89,8 +89,8 @@ DISTRIBUTED_LAYER_NORM = Layer(
     reference=layer_norm,
     operands=partial(_layer_norm_operands, axis="shards"),
     graphs={
-        "popxl": "ipuverify._graphs.norms:distributed_layer_norm",
-        "torch": "ipuverify._eager.layers:distributed_layer_norm",
+        "popxl": "ipuverify._device.graphs.norms:distributed_layer_norm",
+        "torch": "ipuverify._layers.eager.layers:distributed_layer_norm",
     },
     outputs={"y": Split("data_parallel", "shards")},
     lowering=lambda stable, shards: {"shards": shards, **_variance(stable)},

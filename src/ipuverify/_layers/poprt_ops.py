@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, Operand, token_rows
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand, token_rows
+from ipuverify._spec.placement import Split
 from ipuverify.references import poprt
 
-GRAPHS = "ipuverify._graphs.poprt.ops"
+GRAPHS = "ipuverify._device.graphs.poprt.ops"
 _EACH = Split("data_parallel", stacked=1)
 
 

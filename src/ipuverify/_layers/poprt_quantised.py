@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ipuverify._layer import Layer, Operand, Stage, token_rows
 from ipuverify._layers.mlp import COLUMNS, MLP_STAGES, mlp_operands, mlp_weights, partial_sums
+from ipuverify._spec.layer import Layer, Operand, Stage, token_rows
 from ipuverify.references.mlp import gated_mlp
 from ipuverify.references.poprt import from_fp8, int4_to_half, quantise_int4, to_fp8
 
 Tensors = dict[str, Tensor]
-_OPS, _LAYERS = "ipuverify._graphs.poprt.ops", "ipuverify._graphs.poprt.layers"
-_POPXL = "ipuverify._graphs.fp8"
+_OPS, _LAYERS = "ipuverify._device.graphs.poprt.ops", "ipuverify._device.graphs.poprt.layers"
+_POPXL = "ipuverify._device.graphs.fp8"
 _HALF, _BOTH_PARTIALS = ("float16",), ("float32", "float16")
 _PROJECTIONS = ("gate", "up", "down")
 

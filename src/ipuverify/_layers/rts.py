@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, Operand
 from ipuverify._layers.collectives import PER_GROUP, grouping_mesh
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand
+from ipuverify._spec.placement import Split
 from ipuverify.references import groupings, rts
 
 
@@ -54,7 +54,7 @@ RTS_VARIABLE = Layer(
     "rts_variable",
     reference=_states,
     operands=_operands,
-    graphs={"popxl": "ipuverify._graphs.rts:update_in_place"},
+    graphs={"popxl": "ipuverify._device.graphs.rts:update_in_place"},
     outputs={"before": PER_GROUP, "after": PER_GROUP, "stored": None},
     dtypes=("float32", "float16", "int32"),
     mesh=_mesh,
@@ -70,7 +70,7 @@ RTS_FACTORS = Layer(
     "rts_factors",
     reference=_shard_sizes,
     operands=lambda: {},
-    graphs={"popxl": "ipuverify._graphs.rts:sharding_factors"},
+    graphs={"popxl": "ipuverify._device.graphs.rts:sharding_factors"},
     outputs={"y": Split()},
     dtypes=("int32",),
     mesh=lambda replicas, distributed: {"replica": 1 if distributed else replicas},

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipuverify._layer import Layer, Operand, Stage
 from ipuverify._layers.mlp import mlp_weights
-from ipuverify._placement import Split
+from ipuverify._spec.layer import Layer, Operand, Stage
+from ipuverify._spec.placement import Split
 from ipuverify.references.mlp import gated_mlp
 from ipuverify.references.training import adam_step, gradients, learning_rate
 
@@ -72,8 +72,8 @@ ADAM_STEPS = Layer(
     reference=None,
     operands=_operands,
     graphs={
-        "popxl": "ipuverify._graphs.training:adam_steps",
-        "torch": "ipuverify._eager.training:adam_steps",
+        "popxl": "ipuverify._device.graphs.training:adam_steps",
+        "torch": "ipuverify._layers.eager.training:adam_steps",
     },
     lowering=lambda data_parallel: {"shards": data_parallel},
     stages=(

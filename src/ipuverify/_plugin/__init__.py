@@ -13,13 +13,19 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ipuverify._errors import UsageError
-from ipuverify._options import RUNS, SDK_OPTIONS, add_run_options, add_sdk_options, destination
+from ipuverify._jobs.suites.profiles import PROFILES
 from ipuverify._plugin.hardware import Hardware
+from ipuverify._plugin.options import (
+    RUNS,
+    SDK_OPTIONS,
+    add_run_options,
+    add_sdk_options,
+    destination,
+)
 from ipuverify._plugin.recording import Recording
-from ipuverify._profiles import PROFILES
 
 if TYPE_CHECKING:
-    from ipuverify._verify import Verifier
+    from ipuverify._jobs.suites.verifier import Verifier
 
 _MARKERS = (
     "layer(*layers): the layers, or names of built-in ones, that the `verify` fixture compares",

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from ipuverify._errors import Status, Unavailable, UsageError
-from ipuverify._options import OUT_OF_TIME
+from ipuverify._plugin.options import OUT_OF_TIME
 from ipuverify._targets import TARGETS, needs_worker
 from ipuverify._targets.settings import Settings, configured_in
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import pytest
 
-from ipuverify._case import Case, Row
 from ipuverify._errors import UsageError
 from ipuverify._plugin.running import VERIFIER, name_of
-from ipuverify._reporting.history import latest_records
-from ipuverify._reporting.reader import read_entries
+from ipuverify._record.history import latest_records
+from ipuverify._record.reader import read_entries
+from ipuverify._spec.case import Case, Row
 from ipuverify._targets import TARGETS
 
 

@@ -16,7 +16,7 @@ from ipuverify._targets import FRONTENDS, SDK_TARGETS
 
 if TYPE_CHECKING:
     from ipuverify._budget import Tolerances
-    from ipuverify._reporting.writer import RecordWriter
+    from ipuverify._record.writer import RecordWriter
 
 # Under xdist the controller sees only ids, so a test with a row is known by its id.
 _ROW = re.compile(
@@ -49,8 +49,8 @@ class Recording:
         tests = [re.sub(r"^[^:]*/", "", name) for name in ids if _ROW.search(name)]
         if self.record or not tests or options.collectonly:
             return
-        from ipuverify._reporting.waivers import Waivers
-        from ipuverify._reporting.writer import RecordWriter, new_folder
+        from ipuverify._record.waivers import Waivers
+        from ipuverify._record.writer import RecordWriter, new_folder
 
         runs = self.config.rootpath / self.config.getini("ipuverify_runs")
         profile, seed = options.ipuverify_profile, options.ipuverify_seed

@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from ipuverify._case import Row, rows_of
 from ipuverify._errors import UsageError, require_choice
-from ipuverify._layer import Layer, find_layer
+from ipuverify._spec.case import Row, rows_of
+from ipuverify._spec.layer import Layer, find_layer
 from ipuverify._targets import SDK_TARGETS
 
 _NEGATED = re.compile(r"\bnot\b\s*(\([^()]*\)|\w+)")

@@ -13,15 +13,15 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 
 from ipuverify import _targets, suites
 from ipuverify._budget import Tolerances
-from ipuverify._case import Row
+from ipuverify._diagnosis.failure import explain, failure_text
 from ipuverify._errors import Mismatch, UsageError
-from ipuverify._failure import explain, failure_text
-from ipuverify._options import SDK_OPTIONS, as_arguments
+from ipuverify._jobs.suites.profiles import PROFILES
+from ipuverify._jobs.suites.verifier import Verifier
+from ipuverify._plugin.options import SDK_OPTIONS, as_arguments
 from ipuverify._plugin.spreading import BACKEND, Spreading
-from ipuverify._profiles import PROFILES
-from ipuverify._reporting.waivers import Waivers
+from ipuverify._record.waivers import Waivers
+from ipuverify._spec.case import Row
 from ipuverify._targets.base import Target
-from ipuverify._verify import Verifier
 
 VERIFIER = pytest.StashKey[Verifier]()
 _NAME = "ipuverify-running"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipuverify._worker.program import Program
+from ipuverify._device.worker.program import Program
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ipuverify._calling import call_with, load_builder
+from ipuverify._device.calling import call_with, load_builder
+from ipuverify._device.worker.program import Program
 from ipuverify._targets.base import Target, Tensors, same_values
-from ipuverify._worker.program import Program
 
 
 class TorchTarget(Target):

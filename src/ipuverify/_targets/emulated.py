@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 import ipuverify
-from ipuverify import _emulator
+from ipuverify._device import emulator
+from ipuverify._device.worker.program import Compiled, Program, compile_program
 from ipuverify._targets.base import Target, Tensors, to_arrays, to_tensors
-from ipuverify._worker.program import Compiled, Program, compile_program
 
 
 class EmulatorTarget(Target):
     def __init__(self) -> None:
-        _emulator.activate()
+        emulator.activate()
         self._compiled: Compiled | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -23,17 +23,17 @@ class EmulatorTarget(Target):
     def run(
         self, program: Program, inputs: Tensors, weights: Tensors, seed: int
     ) -> tuple[dict[str, torch.Tensor], list[str]]:
-        _emulator.set_seed(abs(seed))
+        emulator.set_seed(abs(seed))
         try:
             with warnings.catch_warnings():
                 # Whether a known defect spoils the numbers is for the comparison to say.
-                warnings.simplefilter("ignore", _emulator.KnownDefectWarning)
+                warnings.simplefilter("ignore", emulator.KnownDefectWarning)
                 if self._compiled is None or self._compiled.program != program:
                     self.close()
                     self._compiled = compile_program(program)
                 outputs, changed = self._compiled.run(to_arrays(inputs), to_arrays(weights))
         finally:
-            _emulator.set_seed(None)
+            emulator.set_seed(None)
         return to_tensors(outputs), changed
 
     def close(self) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import execnet
 
 import ipuverify
+from ipuverify._device.worker import keeper
 from ipuverify._errors import DeviceError, UsageError
 from ipuverify._targets.settings import Settings
 from ipuverify._targets.sources import read_sources
-from ipuverify._worker import keeper
 
 # Without these, ssh waits for minutes on a host that is down, and for ever on one that goes down.
 _SSH_OPTIONS = "-o ConnectTimeout=30 -o ServerAliveInterval=30"

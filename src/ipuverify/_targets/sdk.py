@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from ipuverify import _emulator
+from ipuverify._device import emulator
+from ipuverify._device.worker.program import Program, pack, unpack
 from ipuverify._errors import DeviceError, Unavailable, Unsupported, UsageError
-from ipuverify._options import OUT_OF_TIME
+from ipuverify._plugin.options import OUT_OF_TIME
 from ipuverify._targets.base import Target, Tensors, to_arrays, to_tensors
 from ipuverify._targets.lease import Lease
 from ipuverify._targets.link import Hung, Link
 from ipuverify._targets.settings import Settings
 from ipuverify._targets.sources import CacheKeys
-from ipuverify._worker.program import Program, pack, unpack
 
 # The first import of addons compiles C++, and a host's workers take turns at importing.
 _START_SECONDS = 1800
@@ -82,7 +82,7 @@ class SdkTarget(Target):
         settings = self.settings
         if self.name == "emulator":
             here = replace(settings, sdk_host=None, sdk_enable=())
-            return replace(here, sdk_python=settings.emulator_python), _emulator.environment()
+            return replace(here, sdk_python=settings.emulator_python), emulator.environment()
         folder = settings.poptransformer
         return settings, {"IPUVERIFY_POPTRANSFORMER": folder} if folder else {}
 

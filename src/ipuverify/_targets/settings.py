@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ipuverify._errors import UsageError
-from ipuverify._options import SDK_OPTIONS, destination
+from ipuverify._plugin.options import SDK_OPTIONS, destination
 
 _PROGRAMS = ("sdk-python", "emulator-python")
 _ON_SDK_HOST = ("sdk-python", "sdk-enable", "poptransformer")

@@ -1,0 +1,104 @@
+"""The gated MLP, with gate and up cut by columns and down by rows, and a row-parallel linear."""
+
+from __future__ import annotations
+
+import numpy as np
+import popxl
+from popxl import ops
+from popxl_addons.array_munging import shard2D
+from popxl_addons.layers import Linear
+from popxl_addons.ops.replicated_all_reduce_TP import (
+    replicated_all_reduce_identical_grad_inputs,
+    replicated_all_reduce_identical_inputs,
+)
+from popxl_addons.ops.replicated_strided_collectives import (
+    replicated_all_reduce_strided_identical_grad_inputs,
+    replicated_all_reduce_strided_identical_inputs,
+)
+
+from ipuverify._device.graphs.modules import Call, LayerModule
+from ipuverify._device.graphs.weights import Built, cut, grouping, per_group
+from ipuverify._device.worker.program import Arrays
+
+
+def fan_out(x: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
+    """Marks where a tensor that the group shares enters sharded work: its gradient is summed."""
+    if group.stride > 1:
+        return replicated_all_reduce_strided_identical_inputs(x, group=group)
+    return replicated_all_reduce_identical_inputs(x, group=group)
+
+
+def fan_in(x: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
+    """Sums partial results. The group shares the sum's gradient, so that is not summed again."""
+    if group.stride > 1:
+        return replicated_all_reduce_strided_identical_grad_inputs(x, group=group)
+    return replicated_all_reduce_identical_grad_inputs(x, group=group)
+
+
+class GatedMLP(LayerModule):
+    """The intermediate axis is cut over `shards`. In 2D tensor parallelism the hidden axis of x,
+    y and the weights is cut too, over `hidden_shards` neighbouring replicas.
+    """
+
+    STAGES = ("y", "gate_proj", "up_proj", "activated", "product", "partial")
+
+    def __init__(self, hidden: int, intermediate: int, shards: int, hidden_shards: int = 1) -> None:
+        super().__init__()
+        self.group = grouping(hidden_shards, shards)
+        self.hidden_group = grouping(1, hidden_shards)
+        holders = grouping(1, shards * hidden_shards).transpose()
+        self.gate = Linear(intermediate // shards, bias=False, replica_grouping=holders)
+        self.up = Linear(intermediate // shards, bias=False, replica_grouping=holders)
+        self.down = Linear(hidden // hidden_shards, bias=False, replica_grouping=holders)
+
+    def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        x = fan_out(x, self.group)
+        gate, up = self.gate(x), self.up(x)
+        in_2d = self.hidden_group.group_size > 1
+        if in_2d:
+            gate, up = fan_in(gate, self.hidden_group), fan_in(up, self.hidden_group)
+        activated = ops.swish(gate)
+        product = activated * up
+        partial = self.down(fan_out(product, self.hidden_group) if in_2d else product)
+        return fan_in(partial, self.group), gate, up, activated, product, partial
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        counts = self.group.group_size, self.hidden_group.group_size
+        return {
+            "gate.weight": per_group(shard2D(weights["gate"].T, *counts, 1, 0)),
+            "up.weight": per_group(shard2D(weights["up"].T, *counts, 1, 0)),
+            "down.weight": per_group(shard2D(weights["down"].T, *counts, 0, 1)),
+        }
+
+
+def gated_mlp(
+    x: popxl.Tensor, dy: popxl.Tensor | None = None, *, hidden: int, intermediate: int, shards: int
+) -> Built:
+    return Call(GatedMLP(hidden, intermediate, shards), x).run(dy, shards)
+
+
+class RowParallelLinear(LayerModule):
+    """x and the weight are cut along the contraction. Every shard has the whole bias."""
+
+    STAGES = ("y", "partial")
+
+    def __init__(self, hidden: int, shards: int) -> None:
+        super().__init__()
+        self.group = grouping(1, shards)
+        self.down = Linear(hidden, bias=False, replica_grouping=self.group.transpose())
+
+    def combine(self, partial: popxl.Tensor, bias: popxl.Tensor) -> popxl.Tensor:
+        return fan_in(partial, self.group) + bias
+
+    def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        partial = self.down(x)
+        bias = self.add_variable_input("bias", lambda: np.zeros(partial.shape[-1]), x.dtype)
+        return self.combine(partial, bias), partial
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        pieces = cut(weights["weight"].T, self.group.group_size, 0)
+        return {"down.weight": pieces, "bias": weights["bias"]}
+
+
+def row_parallel_linear(x: popxl.Tensor, *, hidden: int, shards: int) -> Built:
+    return Call(RowParallelLinear(hidden, shards), x).run(None, shards)

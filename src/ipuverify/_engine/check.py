@@ -1,0 +1,186 @@
+"""Takes one case down both branches, the reference's and the graph's, and compares them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ipuverify._budget import Budget, Limits, Lowering, Verdict, judge, trace
+from ipuverify._device.calling import call_with, parameters
+from ipuverify._device.worker.program import Program
+from ipuverify._engine import memory
+from ipuverify._engine.outcome import Comparison, Outcome
+from ipuverify._errors import UsageError
+from ipuverify._spec.case import Case, Row
+from ipuverify._spec.data import draw_operands
+from ipuverify._spec.layer import Operand
+from ipuverify._spec.placement import Split, gather, owners, scatter
+from ipuverify._targets.base import Target, Tensors, same_values
+
+
+@dataclass(frozen=True)
+class Check:
+    """One case of one row. `given` replaces the drawn data, as for a checkpoint or a replay."""
+
+    row: Row
+    case: Case
+    target: Target
+    limits: Limits
+    given: Tensors | None = None
+
+    @cached_property
+    def mesh(self) -> dict[str, int]:
+        return self.row.mesh(self.case)
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(self.mesh.values())
+
+    @cached_property
+    def operands(self) -> Mapping[str, Operand]:
+        return call_with(self.row.layer.operands, self.row.values(self.case))
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The whole operands, derived ones included."""
+        if not memory.is_small(self.operands, self.mesh):
+            memory.require(self.memory(), self.row.case_id(self.case))
+        tensors = self.given or draw_operands(
+            self.operands,
+            dtype=self.row.dtype,
+            distribution=self.case.distribution,
+            seed=self.case.seed,
+            mesh=self.mesh,
+            eps=self.case.params.get("eps", 1e-5),
+        )
+        if self.row.layer.derive is None:
+            return tensors
+        derived = self.call(self.row.layer.derive, tensors)
+        return {**derived, **tensors} if self.given else {**tensors, **derived}
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        options: dict[str, Any] = {
+            "partials": self.row.partials,
+            "arithmetic": self.target.arithmetic,
+            "rounding": self.case.rounding if self.target.arithmetic == "ipu" else "nearest",
+        }
+        return Lowering(**options | call_with(self.row.layer.lowering, self.row.values(self.case)))
+
+    def memory(self) -> int:
+        """About how many bytes `run` will need."""
+        reference = self.row.layer.reference or (lambda: None)
+        return memory.estimate(
+            self.operands, self.row.dtype, self.mesh, lambda shaped: self.call(reference, shaped)
+        )
+
+    def call(self, function: Callable[..., Any], tensors: Tensors) -> Any:
+        """Calls one of the layer's functions with what it names."""
+        stages = {stage.name for stage in self.row.layer.stages}
+        weights = {n: t for n, t in tensors.items() if not self._streamed(n) and n not in stages}
+        return call_with(function, {**self.row.values(self.case), "weights": weights, **tensors})
+
+    def run(self) -> Outcome:
+        """Compares every replica's outputs with the reference."""
+        layer = self.row.layer
+        if layer.reference is None:
+            results, changed = self.execute(*(stage.name for stage in layer.stages))
+            return Outcome(list(self.compare_stages(results)), changed)
+        budgets = self._trace(layer.reference, self.tensors, self.lowering)
+        if not isinstance(budgets, dict):
+            budgets = budgets if isinstance(budgets, tuple) else (budgets,)
+            budgets = dict(zip(layer.outputs, budgets, strict=False))
+        if not budgets or set(budgets) - set(layer.outputs):
+            raise UsageError(f"{layer.name}'s reference must return {', '.join(layer.outputs)}")
+        results, changed = self.execute(*budgets)
+        for name in budgets.keys() - results.keys():
+            raise UsageError(f"{layer.graphs[self.row.frontend]} returns no {name!r}")
+        comparisons = [
+            self._compare(name, results[name], layer.outputs[name], budget)
+            for name, budget in budgets.items()
+        ]
+        return Outcome(comparisons, changed)
+
+    def execute(self, *outputs: str) -> tuple[dict[str, torch.Tensor], list[str]]:
+        """Runs the graph. Returns those of `outputs` that it has, and what it overwrote."""
+        inputs = {
+            name: scatter(tensor, self.operands[name].split, self.mesh)
+            for name, tensor in self.tensors.items()
+            if self._streamed(name)
+        }
+        weights = {name: tensor for name, tensor in self.tensors.items() if name not in inputs}
+        steps = self.case.params.get("steps")
+        program = Program(
+            frontend=self.row.frontend,
+            builder=self.row.layer.graphs[self.row.frontend],
+            params=dict(self.case.params),
+            replicas=self.replicas,
+            inputs={
+                name: (tuple(tensor.shape[2 if steps else 1 :]), str(tensor.dtype).split(".")[1])
+                for name, tensor in inputs.items()
+            },
+            outputs=outputs,
+            dtype=self.row.dtype,
+            partials=self.row.partials,
+            rounding=self.lowering.rounding,
+            steps=steps,
+        )
+        return self.target.run(program, inputs, weights, self.case.seed)
+
+    def compare_stages(self, results: Tensors) -> Iterator[Comparison]:
+        """Judges each stage that the graph gave on the inputs that it really got."""
+        stages = {stage.name: stage for stage in self.row.layer.stages}
+        copies = {name: gather(results[name], stages[name].split, self.mesh) for name in results}
+        for name, stage in stages.items():
+            needs = [need for need in parameters(stage.reference) if need in stages]
+            if not {name, *needs} <= results.keys():
+                continue
+            lowering = self.lowering if stage.summed else replace(self.lowering, shards=1)
+            # Under stochastic rounding the copies of a stage differ, and each feeds its own
+            # replicas. An element is held to the budget of the copy that its replica got.
+            varied = [need for need in needs if len(_different(copies[need])) > 1]
+            if any(stages[need].split != stage.split for need in varied):
+                continue
+            for copy in range(len(copies[name])) if varied else [None]:
+                got = {need: copies[need][copy if need in varied else 0] for need in needs}
+                budget = self._trace(stage.reference, {**self.tensors, **got}, lowering)
+                yield self._compare(name, results[name], stage.split, budget, copy)
+
+    def _streamed(self, name: str) -> bool:
+        return name in self.operands and self.operands[name].kind == "input"
+
+    def _trace(self, reference: Callable[..., Any], tensors: Tensors, lowering: Lowering) -> Any:
+        def flat(*values: torch.Tensor) -> Any:
+            return self.call(reference, dict(zip(tensors, values, strict=True)))
+
+        return trace(flat, list(tensors.values()), lowering, self.limits)
+
+    def _compare(
+        self,
+        name: str,
+        result: torch.Tensor,
+        split: Split | None,
+        budget: Budget,
+        only: int | None = None,
+    ) -> Comparison:
+        copies = result if split is None else gather(result, split, self.mesh)
+        verdicts: dict[int, Verdict] = {
+            copy: judge(copies[copy], budget, self.limits)
+            for copy in (_different(copies) if only is None else [only])
+        }
+        worst = max(verdicts, key=lambda copy: (not verdicts[copy].ok, verdicts[copy].used))
+        verdict = verdicts[worst]
+        replicas = None
+        if verdict.status == "fail" and split is not None:
+            replicas = owners(result, split, self.mesh)
+        return Comparison(name, verdict, budget, copies, worst, replicas)
+
+
+def _different(copies: torch.Tensor) -> list[int]:
+    """The first copy, and those that differ from it."""
+    if len(copies) == 1 or torch.equal(copies, copies[:1].expand_as(copies)):
+        return [0]
+    return [0, *(i for i in range(1, len(copies)) if not same_values(copies[i], copies[0]))]

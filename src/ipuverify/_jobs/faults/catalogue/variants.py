@@ -1,0 +1,119 @@
+"""Other ways of being right. A suite that rejected them would be loosened until it was useless."""
+
+from typing import Any
+
+import numpy as np
+import popxl
+from popxl import ops
+
+from ipuverify._device.emulator import arithmetic
+from ipuverify._device.graphs.mlp import fan_in
+from ipuverify._jobs.faults.catalogue import HALF, HALF_PARTIALS, POPXL, unrounded
+from ipuverify._jobs.faults.changes import variant
+
+_MATMUL = "_device.emulator.matmul:matmul"
+_RING_SUM = "_device.emulator.arithmetic:ring_sum"
+
+
+@variant(_MATMUL, "gated_mlp", "row_parallel_linear", "fp8_matmul")
+def contraction_reversed(real: Any, fpu: Any, a: Any, b: Any, *rest: Any) -> Any:
+    """A matmul adds its products from the last to the first."""
+    return real(fpu, a[..., ::-1].copy(), b[..., ::-1, :].copy(), *rest)
+
+
+@variant(_MATMUL, "gated_mlp", "gated_mlp_gradient", rows=POPXL)
+def matmul_accumulates_in_double(real: Any, fpu: Any, a: Any, b: Any, dtype: Any, *_: Any) -> Any:
+    """A matmul accumulates in float64, whatever was asked for."""
+    return fpu.round(a.astype(np.float64) @ b.astype(np.float64), dtype)
+
+
+@variant("_device.emulator.matmul:half_partials", "gated_mlp", "llama_block", rows=HALF_PARTIALS)
+def longer_passes(real: Any, fpu: Any, a: Any, b: Any, channels: int) -> Any:
+    """Half partials round after every 32 products."""
+    return real(fpu, a, b, 2 * channels)
+
+
+@variant(_RING_SUM, "all_reduce", "row_parallel_linear", "distributed_layer_norm", rows=POPXL)
+def replicas_summed_as_a_tree(real: Any, fpu: Any, x: Any, dtype: Any) -> Any:
+    """Replicas are summed in pairs, and then pairs of pairs."""
+    while x.shape[1] > 1:
+        half = x.shape[1] // 2
+        pairs = fpu.round(x[:, :half] + x[:, half : 2 * half], dtype)
+        x = np.concatenate([pairs, x[:, 2 * half :]], 1)
+    return x
+
+
+@variant(_RING_SUM, "all_reduce", "reduce_scatter", "gated_mlp", rows=HALF | POPXL)
+def replicas_summed_wide(real: Any, fpu: Any, x: Any, dtype: Any) -> Any:
+    """Replicas are summed in float32, and rounded once."""
+    return fpu.round(real(fpu, x, arithmetic.FLOAT), dtype)
+
+
+@variant("_device.emulator.arithmetic:total", "rms_norm", "layer_norm", "softmax_v3")
+def rows_summed_one_by_one(real: Any, fpu: Any, x: Any, axes: tuple[int, ...]) -> Any:
+    """A row is summed from left to right, not in pairs."""
+    for axis in axes:
+        x = x.cumsum(axis, dtype=x.dtype).take([-1], axis)
+    return x
+
+
+@variant("op:swish", "gated_mlp", "fused_rms_norm_mlp", "activation", rows=HALF | POPXL)
+def swish_rounds_once(real: Any, c: Any, x: Any) -> Any:
+    """swish does not store its sigmoid."""
+    return c.round(real(unrounded(c), x))
+
+
+@variant("_device.graphs.mlp:RowParallelLinear.combine", "row_parallel_linear")
+def bias_added_on_one_shard(real: Any, self: Any, partial: Any, bias: Any) -> Any:
+    """The first shard alone adds the bias, before the partial results are summed."""
+    first = popxl.constant(np.eye(1, self.group.group_size)[0], bias.dtype)
+    mask = ops.collectives.replicated_slice(first, group=self.group)
+    return fan_in(partial + bias * mask, self.group)
+
+
+@variant(
+    "_device.graphs.norms:RMSNorm.normalise",
+    "rms_norm",
+    "gemma_norm",
+    "rms_norm_gradient",
+    rows=POPXL,
+)
+def times_the_reciprocal(real: Any, self: Any, wide: Any, mean_square: Any) -> Any:
+    """The RMS norm multiplies by 1 / rms, in float32."""
+    return wide * (1 / ops.sqrt(mean_square + self.eps))
+
+
+@variant("_device.graphs.norms:RMSNorm", "rms_norm", rows=HALF | POPXL)
+def narrowed_after_the_gain(real: Any, eps: float) -> Any:
+    """Llama's norm applies its gain in float32, and saves a rounding."""
+
+    class Late(real):
+        def build(self, x: Any) -> Any:
+            wide, gain = (ops.cast(t, popxl.float32) for t in (x, self.parameter("gain", x)))
+            return (ops.cast(self.normalise(wide, self.mean_square(wide)) * gain, x.dtype),)
+
+    return Late(eps)
+
+
+@variant("op:group_norm", "layer_norm", "fused_layer_norm_mlp", rows=HALF)
+def layer_norm_fused(real: Any, c: Any, *arrays: Any, **options: Any) -> Any:
+    """Layer norm works in float32 throughout, and rounds once."""
+    return [c.round(out) for out in real(unrounded(c), *arrays, **options)]
+
+
+@variant("_device.graphs.norms:use_stable_norm", "layer_norm", "distributed_layer_norm")
+def variance_always_stable(real: Any, stable: bool) -> None:
+    """The mean is subtracted before squaring, even where one pass would do."""
+    real(True)
+
+
+@variant("op:softmax", "softmax_v3", rows=HALF)
+def softmax_fused(real: Any, c: Any, x: Any, axis: int) -> Any:
+    """Softmax works in float32 throughout, and rounds once."""
+    return c.round(real(unrounded(c), x, axis))
+
+
+@variant("op:moving_average", "adam_steps", rows=HALF)
+def moment_as_an_interpolation(real: Any, c: Any, t: Any, x: Any, factor: Any) -> Any:
+    """Adam's first moment is m + (1 - beta) (g - m)."""
+    return c.round(t + (1 - factor[:, None]) * (x - t))

@@ -1,0 +1,66 @@
+"""Runs the quick suites that one change touches, with the change applied."""
+
+import contextlib
+
+from ipuverify._diagnosis.stages import diagnose
+from ipuverify._engine.check import Check
+from ipuverify._engine.outcome import Outcome
+from ipuverify._jobs.faults.changes import Change
+from ipuverify._jobs.faults.quick import QuickSuites
+from ipuverify._jobs.faults.result import Trial
+from ipuverify._jobs.faults.rules import rejecting
+from ipuverify._targets.base import same_values
+
+
+def run_trial(change: Change, suites: QuickSuites) -> Trial:
+    trial = Trial(change.name, change.correct)
+    for layer in change.layers:
+        for check in suites.checks(layer, change.rows):
+            trial.cases += 1
+            try:
+                stop = _try(change, check, trial)
+            except Exception as error:
+                trial.result, trial.message = "crashed", f"{type(error).__name__}: {error}"
+                stop = True
+            if stop:
+                trial.case = check.row.case_id(check.case)
+                return trial
+    return trial
+
+
+def _try(change: Change, check: Check, trial: Trial) -> bool:
+    """Adds one case to the trial, and returns whether it failed."""
+    with change.applied(), contextlib.closing(check.target):
+        outcome = check.run()
+        failed = outcome.status == "fail"
+        diagnosis = diagnose(check, outcome) if failed else None
+    verdict = outcome.worst.verdict
+    if outcome.overwritten:
+        trial.check, trial.margin = "inputs", float("inf")
+    elif outcome.status in ("pass", "fail") and verdict.used > trial.margin:
+        trial.check, trial.margin = max(verdict.checks.items(), key=lambda item: item[1])
+    rejected = rejecting(check, outcome)
+    trial.rejected.update(rejected)
+    undecided = set() if change.correct else rejected - trial.told_apart
+    if not (failed or undecided or trial.result == "no effect"):
+        return False
+    with contextlib.closing(check.target):
+        control = check.run()
+    if undecided:
+        trial.told_apart |= undecided - rejecting(check, control)
+    if diagnosis is None:
+        if _differ(outcome, control):
+            trial.result = "passed" if change.correct else "missed"
+        return False
+    trial.result = "false alarm" if change.correct else "caught"
+    if control.status == "fail":
+        trial.result = "unsound"
+    trial.message = "\n  ".join([str(outcome), *diagnosis.lines])
+    trial.stage, trial.symptoms = diagnosis.stage, diagnosis.symptoms
+    trial.expected_stage = change.layers[check.row.layer.name]
+    return True
+
+
+def _differ(one: Outcome, other: Outcome) -> bool:
+    pairs = zip(one.comparisons, other.comparisons, strict=False)
+    return not all(same_values(a.copies, b.copies) for a, b in pairs)

@@ -1,0 +1,1 @@
+"""Verifies a checkpoint, part by part."""

@@ -1,0 +1,89 @@
+"""Runs a saved failure again, on its own target or another."""
+
+import argparse
+import contextlib
+
+from ipuverify._budget import Tolerances
+from ipuverify._diagnosis import failure_file
+from ipuverify._diagnosis.failure import explain, failure_text
+from ipuverify._engine.check import Check
+from ipuverify._engine.outcome import Outcome
+from ipuverify._errors import DeviceError, Status, Unavailable, UsageError
+from ipuverify._record.attempt import attempt
+from ipuverify._spec.case import Row, rows_of
+from ipuverify._targets import open_target
+from ipuverify._targets.base import same_values
+from ipuverify._words import printable
+
+
+def replay(args: argparse.Namespace) -> Status:
+    saved = failure_file.read(args.file)
+    row = _moved(saved.row, args.target or saved.row.target)
+    limits = saved.limits
+    if args.ipuverify_tolerances or row != saved.row:
+        limits = row.limits(Tolerances.load(args.ipuverify_tolerances))
+    try:
+        with contextlib.closing(open_target(row.target, args)) as target:
+            check = Check(row, saved.case, target, limits, saved.operands)
+            _require_fit(check, saved, str(args.file))
+            then = {"message": saved.message, "diagnosis": saved.diagnosis}
+            print(printable(f"Saved from {saved.engine}:"))
+            print(printable(failure_text(then | {"id": saved.row.case_id(saved.case)})))
+            print(f"\nNow on {target.introduce()}:", flush=True)
+            return _run(check, saved)
+    except Unavailable as error:
+        raise Unavailable(f"{error} To study the failure here, add --target emulator.") from None
+
+
+def _moved(row: Row, target: str) -> Row:
+    """The same front end and partials type if the target has them, and always the same dtype."""
+    rows = [each for each in rows_of(row.layer, target) if each.dtype == row.dtype]
+    if not rows:
+        raise UsageError(f"the {target} target cannot run {row.layer.name} in {row.dtype}")
+    return max(rows, key=lambda r: (r.frontend == row.frontend, r.partials == row.partials))
+
+
+def _require_fit(check: Check, saved: failure_file.SavedFailure, name: str) -> None:
+    """The layer may have changed since, or numpy's random numbers."""
+    try:
+        if not check.replicas >= 1:
+            raise ValueError(f"it has {check.replicas} replicas")
+        operands, tensors = check.operands, check.tensors
+        fits = all(
+            key in tensors and tensors[key].shape == tuple(o.shape) for key, o in operands.items()
+        )
+    except (TypeError, ValueError, KeyError, ArithmeticError) as error:
+        raise UsageError(f"the case in {name} does not fit its layer: {error}") from None
+    if not fits:
+        raise UsageError(f"the tensors in {name} are not those that its layer now takes")
+    if saved.operands is None and failure_file.checksum(tensors) != saved.operands_crc:
+        print("warning: the data was too large to save, and its seed gives other numbers here\n")
+
+
+def _run(check: Check, saved: failure_file.SavedFailure) -> Status:
+    try:
+        entry, outcome = attempt(check, "replay")
+    except (UsageError, DeviceError):
+        raise
+    except Exception as error:
+        print(printable(f"{check.row.id}: error: {type(error).__name__}: {error}"))
+        return Status.MISMATCH
+    if outcome is None:
+        print(f"{entry['id']}: {entry['status']}: {entry['message']}")
+        return Status.DEVICE if entry["status"] == "lost" else Status.NOTHING_COMPARED
+    if outcome.status != "pass":
+        explain(check, outcome, entry, save=False)
+    print(failure_text(entry | {"message": str(outcome)}))
+    if saved.results:
+        same = _same_results(outcome, saved)
+        print(f"\nThe results {'are the same as' if same else 'differ from'} the saved ones.")
+    statuses = {"pass": Status.VERIFIED, "fail": Status.MISMATCH}
+    return statuses.get(outcome.status, Status.NOTHING_COMPARED)
+
+
+def _same_results(outcome: Outcome, saved: failure_file.SavedFailure) -> bool:
+    now = failure_file.results_of(outcome)
+    return now.keys() == saved.results.keys() and all(
+        now[name].shape == then.shape and same_values(now[name], then)
+        for name, then in saved.results.items()
+    )

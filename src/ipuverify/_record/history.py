@@ -1,0 +1,99 @@
+"""Sorts records into nights. Only the ends of an earlier night's record are read."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from ipuverify._record.reader import Entry, find_records, read_entries, read_totals
+from ipuverify._record.rows import Machine, RowKey
+from ipuverify._record.run import Run
+
+# Long enough for the jobs of one night to queue, and too short to reach the next night.
+_ONE_NIGHT = timedelta(hours=12)
+
+
+@dataclass
+class Night:
+    """The records that make up one run: they share no test, and began within one night."""
+
+    time: datetime
+    start: Entry
+    tests: set[str]
+    records: list[Path]
+
+    def takes(self, other: "Night") -> bool:
+        apart = self.tests and other.tests and self.tests.isdisjoint(other.tests)
+        return bool(apart) and other.time - self.time < _ONE_NIGHT
+
+
+@dataclass
+class Totals:
+    """A night in brief. `levels` has each row's typical error."""
+
+    time: datetime
+    cases: int = 0
+    failures: int = 0
+    finished: bool = True
+    environment: dict[str, str] = field(default_factory=dict)
+    levels: dict[RowKey, float] = field(default_factory=dict)
+
+    def upgrades_since(self, before: "Totals") -> list[str]:
+        """The versions that changed. Commits and hosts change too often to be worth a mark."""
+        return [
+            f"{name} {old} → {new}"
+            for name, old, new in differences(before.environment, self.environment)
+            if name not in ("commit", "host", "platform")
+        ]
+
+
+def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    return [(name, before[name], new) for name, new in now.items() if before.get(name, new) != new]
+
+
+def find_nights(paths: Iterable[Path]) -> list[Night]:
+    """Oldest first. A record that is given twice counts once."""
+    parts: dict[tuple[str, int], Night] = {}
+    for record in find_records(paths):
+        start, *rest = itertools.islice(read_entries(record), 2)
+        tests = {name for entry in rest if entry["type"] == "plan" for name in entry["tests"]}
+        time = datetime.fromisoformat(start["time"]).astimezone(UTC)
+        parts[start["run"], record.stat().st_size] = Night(time, start, tests, [record])
+    nights: list[Night] = []
+    for part in sorted(parts.values(), key=lambda part: part.time):
+        if nights and nights[-1].takes(part):
+            nights[-1].tests |= part.tests
+            nights[-1].records += part.records
+        else:
+            nights.append(part)
+    return nights
+
+
+def latest_records(*paths: Path) -> list[Path]:
+    return find_nights(paths)[-1].records
+
+
+def totals_of(night: Night) -> Totals:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return add_up(night.time, [read_totals(record) or {} for record in night.records])
+    return add_up(night.time, [Run.read(night.records).totals()])
+
+
+def add_up(time: datetime, parts: Iterable[Entry]) -> Totals:
+    totals = Totals(time)
+    found: dict[RowKey, list[tuple[int, float]]] = defaultdict(list)
+    for part in parts:
+        totals.cases += int(part["cases"])
+        totals.failures += int(part["failures"])
+        totals.finished &= bool(part["finished"])
+        totals.environment |= part["environment"]
+        for op, frontend, dtype, partials, target, chip, emulated, count, level in part["rows"]:
+            if count:
+                key = RowKey(op, frontend, dtype, partials, Machine(target, chip, emulated))
+                found[key].append((count, level))
+    for key, levels in found.items():
+        totals.levels[key] = sum(n * level for n, level in levels) / sum(n for n, _ in levels)
+    return totals

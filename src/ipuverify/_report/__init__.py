@@ -1,0 +1,1 @@
+"""Baselines, drift and pages: what is made from records."""

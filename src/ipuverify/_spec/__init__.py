@@ -1,0 +1,1 @@
+"""What a user describes: layers, cases, placements and data."""
