@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 
-class Status(IntEnum):
+class ExitStatus(IntEnum):
     """Exit statuses of every command, and of a pytest run of the suites."""
 
     VERIFIED = 0

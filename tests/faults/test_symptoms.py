@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ipuverify._budget import Limits, Lowering, trace
-from ipuverify._diagnosis.symptoms import Sample, describe_error
+from ipuverify._diagnosis.symptoms import Evidence, describe_error
 
 MESH = {"data_parallel": 3, "shards": 4}
 
@@ -17,7 +17,7 @@ def described(*spoil, shape=(16, 32), dtype=torch.float16, draws=3):
         a, b = torch.randn(2, *shape).to(dtype)
         budget = trace(torch.mul, [a, b], Lowering(), Limits())
         copies = torch.stack([function(budget.value).to(dtype) for function in spoil])
-        samples.append(Sample(copies, budget, Limits()))
+        samples.append(Evidence(copies, budget, Limits()))
     assert samples[0].failing
     return describe_error(samples, MESH)
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from ipuverify import assert_matches
 from ipuverify._device.emulator import SdkError
-from ipuverify._device.emulator.onnx_graph import Model, Settings
+from ipuverify._device.emulator.onnx_graph import Model, SessionChoices
 from ipuverify._device.graphs.poprt import ops
 from ipuverify._device.graphs.poprt.ops import custom
 
@@ -125,7 +125,9 @@ def test_a_computed_shape_is_folded():
         helper.make_node("Reshape", ["x", "same"], ["y"]),
         helper.make_node("Split", ["y"], ["top", "bottom"]),
     ]
-    model = Model(model_of(nodes, {"x": ("f2", [6]), "like": ("f2", [2, 3])}), Settings("half"))
+    model = Model(
+        model_of(nodes, {"x": ("f2", [6]), "like": ("f2", [2, 3])}), SessionChoices("half")
+    )
     inputs = {"x": half([range(6)]), "like": np.zeros((1, 2, 3), "f2")}
     assert model.run(inputs, ["bottom"])[0].tolist() == [[[3, 4, 5]]]
 
@@ -181,7 +183,7 @@ def test_a_refusal_names_the_node_and_the_cause(op_type, inputs, attributes, cau
     domain = "" if onnx.defs.has(op_type) else "ai.graphcore"
     node = helper.make_node(op_type, named, ["y"], "block/7", domain=domain, **attributes)
     with pytest.raises(SdkError, match=f"^{op_type} node 'block/7': ") as raised:
-        Model(model_of([node], named), Settings("half", replicas=4))
+        Model(model_of([node], named), SessionChoices("half", replicas=4))
     assert cause in str(raised.value)
 
 
@@ -199,4 +201,4 @@ def test_a_refusal_names_the_node_and_the_cause(op_type, inputs, attributes, cau
 )
 def test_a_model_that_popart_would_not_load_is_refused(model, cause):
     with pytest.raises(SdkError, match=cause):
-        Model(model, Settings("half"))
+        Model(model, SessionChoices("half"))

@@ -6,7 +6,7 @@ from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits, Tolerances
 from ipuverify._budget.tracing import trace
-from ipuverify._budget.verdict import Verdict, severity
+from ipuverify._budget.verdict import Verdict, VerdictStatus, describe, severity
 
 __all__ = [
     "Budget",
@@ -14,8 +14,10 @@ __all__ = [
     "Lowering",
     "Tolerances",
     "Verdict",
+    "VerdictStatus",
     "assert_matches",
     "compare",
+    "describe",
     "judge",
     "severity",
     "trace",

@@ -93,7 +93,8 @@ def assert_matches(
 def _worst(parts: Mapping[str, Any], budgets: Mapping[str, Budget], limits: Limits) -> Verdict:
     verdicts = {name: judge(part, budgets[name], limits) for name, part in parts.items()}
     name = max(verdicts, key=lambda n: severity(verdicts[n]))
-    return replace(verdicts[name], _text=f"in actual{name}, " * bool(name) + str(verdicts[name]))
+    worst = verdicts[name]
+    return replace(worst, summary=f"in actual{name}, {worst.summary}") if name else worst
 
 
 def _named(value: Any, name: str = "") -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ipuverify._budget.budget import Budget
 from ipuverify._budget.checks import Errors, Finding, sigmas
 from ipuverify._budget.formats import FORMATS, HALF, Array, as_float64
 from ipuverify._budget.tolerances import Limits
-from ipuverify._budget.verdict import Verdict
+from ipuverify._budget.verdict import Verdict, VerdictStatus
 
 # An element cannot be judged once its budget is this share of its own size and its row's.
 _VAGUE = 0.5
@@ -23,9 +23,10 @@ def judge(actual: torch.Tensor, budget: Budget, limits: Limits) -> Verdict:
     ):
         if got != expected:
             text = f"the {name} is {got}, but the reference's is {expected}".replace("torch.", "")
-            return Verdict(status="fail", checks={name: math.inf}, _text=text)
+            return Verdict(status=VerdictStatus.FAIL, checks={name: math.inf}, summary=text)
     if not actual.numel():
-        return Verdict(status="inconclusive", _text="inconclusive: there is no element to compare")
+        text = "inconclusive: there is no element to compare"
+        return Verdict(status=VerdictStatus.INCONCLUSIVE, summary=text)
     with np.errstate(all="ignore"):
         return _Judgement(actual, budget, limits).verdict()
 
@@ -89,12 +90,11 @@ class _Judgement:
         failed = [finding.words for finding in findings.values() if finding.used > 1]
         status, lines = self._status(failed, vague, max(f.used for f in findings.values()))
         bound = "exact" if exact else "worst-case" if self.history.worst_case else "statistical"
-        if status != "pass":
+        element = rule = ""
+        if status != VerdictStatus.PASS:
             dtype = str(self.budget.dtype).removeprefix("torch.")
-            lines += [
-                f"  worst: index {worst}: {self._element(worst, float(shares[worst]))}",
-                f"  rule:  {bound} bound; {dtype} storage, {self.budget.lowering}",
-            ]
+            element = self._element(worst, float(shares[worst]))
+            rule = f"{bound} bound; {dtype} storage, {self.budget.lowering}"
         return Verdict(
             status=status,
             checks={name: float(finding.used) for name, finding in findings.items()},
@@ -104,27 +104,36 @@ class _Judgement:
             worst_index=worst,
             headroom=HALF.largest / self.history.half_peak if self.history.half_peak else None,
             reduction=self.history.reduction,
-            _text="\n".join(lines),
+            summary=lines[0],
+            _also=tuple(lines[1:]),
+            _worst=element,
+            _rule=rule,
             **self._figures(exact),
         )
 
-    def _status(self, failed: list[str], vague: bool, used: float) -> tuple[str, list[str]]:
+    def _status(
+        self, failed: list[str], vague: bool, used: float
+    ) -> tuple[VerdictStatus, list[str]]:
         overflow = self.history.overflow or (self.history.may_overflow if failed else None)
         if overflow:
             format, peak = overflow
             reaches = "reaches" if self.history.overflow else "can reach"
-            return "overflow", [
+            return VerdictStatus.OVERFLOW, [
                 f"overflow: a value on the way {reaches} {peak:.6g}, and {format.name} ends at "
                 f"{format.largest:.6g}; even a finite result proves nothing"
             ]
         if failed:
-            return "fail", [failed[0], *(f"  also:  {words}" for words in failed[1:])]
+            return VerdictStatus.FAIL, failed
         # NaN is how fp8 says that a number is too large.
         if self.budget.dtype.itemsize > 1 and np.isnan(self.expected).all():
-            return "inconclusive", ["inconclusive: the reference is NaN everywhere"]
+            return VerdictStatus.INCONCLUSIVE, ["inconclusive: the reference is NaN everywhere"]
         if vague:
-            return "inconclusive", ["inconclusive: the budget is about as large as the values"]
-        return "pass", [f"all {self.size.size} elements match, using {used:.0%} of the budget"]
+            return VerdictStatus.INCONCLUSIVE, [
+                "inconclusive: the budget is about as large as the values"
+            ]
+        return VerdictStatus.PASS, [
+            f"all {self.size.size} elements match, using {used:.0%} of the budget"
+        ]
 
     def _vague(self) -> bool:
         """Whether most elements that may err could be wrong unnoticed."""

@@ -3,10 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
-_SEVERITY = ("pass", "inconclusive", "overflow", "fail")
 _FIGURES = "used rms rel_rms max_abs max_rel max_ulp rtol atol outside headroom reduction bound"
+
+
+class VerdictStatus(StrEnum):
+    """From best to worst."""
+
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    OVERFLOW = "overflow"
+    FAIL = "fail"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +39,10 @@ class Verdict:
         rtol, atol: the smallest pair that passes, with atol being rtol times the values' RMS.
         headroom: 65504 over the largest value stored in float16 on the way.
         reduction: the length of the longest sum on the way.
+        summary: what was found, in one line.
     """
 
-    status: str
+    status: VerdictStatus
     checks: Mapping[str, float] = field(default_factory=dict)
     bound: str = "exact"
     elements: int = 0
@@ -44,11 +57,15 @@ class Verdict:
     atol: float | None = None
     headroom: float | None = None
     reduction: int = 0
-    _text: str = field(default="", repr=False)
+    summary: str = field(default="", repr=False)
+    # What further checks found, the worst element's values, and the rule that was applied.
+    _also: tuple[str, ...] = field(default=(), repr=False)
+    _worst: str = field(default="", repr=False)
+    _rule: str = field(default="", repr=False)
 
     @property
     def ok(self) -> bool:
-        return self.status == "pass"
+        return self.status == VerdictStatus.PASS
 
     @property
     def used(self) -> float:
@@ -71,12 +88,27 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        return self._text
+        return describe(self)
+
+
+def describe(verdict: Verdict, *, replica: int | None = None, brief: bool = False) -> str:
+    """A verdict in words. `replica` holds the worst element; `brief` only names further checks."""
+    lines = [verdict.summary]
+    if brief and len(verdict._also) > 1:
+        lines.append(f"  over:  the limits of the checks {', '.join(verdict.failed)}")
+    else:
+        lines += [f"  also:  {words}" for words in verdict._also]
+    if verdict._worst:
+        holder = "" if replica is None else f"replica {replica}, "
+        lines.append(f"  worst: {holder}index {verdict.worst_index}: {verdict._worst}")
+    if verdict._rule:
+        lines.append(f"  rule:  {verdict._rule}")
+    return "\n".join(lines)
 
 
 def severity(verdict: Verdict) -> tuple[int, float]:
     """Sorts verdicts from best to worst."""
-    return _SEVERITY.index(verdict.status), verdict.used
+    return list(VerdictStatus).index(verdict.status), verdict.used
 
 
 def _plain(figure: Any) -> Any:

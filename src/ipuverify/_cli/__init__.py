@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ipuverify
-from ipuverify._errors import DeviceError, Status, Unavailable, UsageError
+from ipuverify._errors import DeviceError, ExitStatus, Unavailable, UsageError
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(Status.USAGE, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(ExitStatus.USAGE, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, DeviceError) as error:
         print(f"ipuverify: {error}", file=sys.stderr)
         if isinstance(error, UsageError):
-            return Status.USAGE
-        return Status.NOTHING_COMPARED if isinstance(error, Unavailable) else Status.DEVICE
+            return ExitStatus.USAGE
+        return ExitStatus.NOTHING_COMPARED if isinstance(error, Unavailable) else ExitStatus.DEVICE
     except KeyboardInterrupt:
         print("ipuverify: interrupted", file=sys.stderr)
-        return Status.INTERRUPTED
+        return ExitStatus.INTERRUPTED

@@ -9,16 +9,25 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ipuverify._errors import Status, Unavailable, UsageError
+from ipuverify._errors import ExitStatus, Unavailable, UsageError
 from ipuverify._plugin.options import add_sdk_options
 from ipuverify._targets import TARGETS, open_target
 
 if TYPE_CHECKING:
     from ipuverify._targets.base import Target
 
-_STATUSES = {"pass": Status.VERIFIED, "skipped": Status.NOTHING_COMPARED, "lost": Status.DEVICE}
+_STATUSES = {
+    "pass": ExitStatus.VERIFIED,
+    "skipped": ExitStatus.NOTHING_COMPARED,
+    "lost": ExitStatus.DEVICE,
+}
 _PROBES = {"rms_norm": "a float16 RMS norm", "softmax_v3": "PopTransformer's softmax"}
-_GRAVITY = (Status.VERIFIED, Status.NOTHING_COMPARED, Status.DEVICE, Status.MISMATCH)
+_GRAVITY = (
+    ExitStatus.VERIFIED,
+    ExitStatus.NOTHING_COMPARED,
+    ExitStatus.DEVICE,
+    ExitStatus.MISMATCH,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,24 +38,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     statuses = [_examine(name, args) for name in dict.fromkeys(args.target or TARGETS)]
     if not args.target:
-        statuses = [status for status in statuses if status != Status.NOTHING_COMPARED]
-    return max(statuses, key=_GRAVITY.index, default=Status.NOTHING_COMPARED)
+        statuses = [status for status in statuses if status != ExitStatus.NOTHING_COMPARED]
+    return max(statuses, key=_GRAVITY.index, default=ExitStatus.NOTHING_COMPARED)
 
 
-def _examine(name: str, args: argparse.Namespace) -> Status:
+def _examine(name: str, args: argparse.Namespace) -> ExitStatus:
     try:
         target = open_target(name, args)
     except Unavailable as error:
         print(error, flush=True)
-        return Status.NOTHING_COMPARED
+        return ExitStatus.NOTHING_COMPARED
     print(f"{name}: {target.introduce()}", flush=True)
     statuses = []
     with contextlib.closing(target):
         for frontend, status, text in dict.fromkeys(_try_frontends(name, target)):
             print(f"  {frontend}: {text}", flush=True)
-            statuses.append(_STATUSES.get(status, Status.MISMATCH))
-    ran = [status for status in statuses if status != Status.NOTHING_COMPARED]
-    return max(ran, key=_GRAVITY.index, default=Status.NOTHING_COMPARED)
+            statuses.append(_STATUSES.get(status, ExitStatus.MISMATCH))
+    ran = [status for status in statuses if status != ExitStatus.NOTHING_COMPARED]
+    return max(ran, key=_GRAVITY.index, default=ExitStatus.NOTHING_COMPARED)
 
 
 def _try_frontends(name: str, target: "Target") -> Iterator[tuple[str, str, str]]:

@@ -8,7 +8,7 @@ import argparse
 import os
 import sys
 
-from ipuverify._errors import Status, UsageError
+from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._plugin.options import whole_number
 
 # Each process loads torch, and the whole catalogue is too little work for more of them.
@@ -37,7 +37,7 @@ def main(args: argparse.Namespace) -> int:
     if args.list:
         for change in chosen:
             print(f"{change.name} ({'correct' if change.correct else 'fault'}): {change.summary}")
-        return Status.VERIFIED
+        return ExitStatus.VERIFIED
     # Variants run every case, so they start first and the faults fill the gaps.
     names = [change.name for change in sorted(chosen, key=lambda change: not change.correct)]
     jobs = args.jobs or min(_cores(), _MOST_JOBS)
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
         if args.verbose and trial.ok and trial.case:
             print(f"{trial.name}\n{trial.case}: {trial.message}\n", flush=True)
     print(*detection_table(trials), sep="\n")
-    return Status.VERIFIED if all(trial.ok for trial in trials) else Status.MISMATCH
+    return ExitStatus.VERIFIED if all(trial.ok for trial in trials) else ExitStatus.MISMATCH
 
 
 def _cores() -> int:

@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 
-from ipuverify._errors import Status
+from ipuverify._errors import ExitStatus
 from ipuverify._plugin.options import (
     RUN_OPTIONS,
     SDK_OPTIONS,
@@ -49,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
     status = pytest.main(arguments)
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         print("ipuverify: nothing was compared", file=sys.stderr)
-    return Status.USAGE if status == pytest.ExitCode.USAGE_ERROR else status
+    return ExitStatus.USAGE if status == pytest.ExitCode.USAGE_ERROR else status
 
 
 def _has_path(arguments: list[str]) -> bool:

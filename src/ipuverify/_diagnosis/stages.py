@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ipuverify._diagnosis.symptoms import Sample, describe_error
+from ipuverify._diagnosis.symptoms import Evidence, describe_error
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Comparison, Outcome
 from ipuverify._words import ranges
@@ -37,7 +37,7 @@ def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
         lines += [f"stage: `{stage}` is the first that is judged {status}"] * bool(stage)
         return Diagnosis(stage, [], [], lines)
     if stage:
-        words = str(culprit.verdict).splitlines()[0]
+        words = culprit.verdict.summary
         lines.append(f"stage: `{stage}` is the first to leave its budget: {words}")
     elif passed := dict.fromkeys(each.name for each in stages if each.verdict.ok):
         lines.append(f"stage: not found; each of {', '.join(passed)} is within its own budget")
@@ -69,13 +69,13 @@ def _stages(check: Check) -> list[Comparison]:
     return list(check.compare_stages({name: results[name] for name in names if name in results}))
 
 
-def _sample(check: Check, comparison: Comparison, *, alone: bool) -> Sample:
+def _sample(check: Check, comparison: Comparison, *, alone: bool) -> Evidence:
     """Where copies got different inputs, each has a comparison and a budget of its own."""
     copies = comparison.copies[comparison.worst, None] if alone else comparison.copies
-    return Sample(copies, comparison.budget, check.limits)
+    return Evidence(copies, comparison.budget, check.limits)
 
 
-def _replicas(comparison: Comparison, sample: Sample) -> set[int]:
+def _replicas(comparison: Comparison, sample: Evidence) -> set[int]:
     """Those that hold an element outside its budget. If the errors only fail together, all."""
     if comparison.replicas is None:
         return set()
@@ -101,7 +101,7 @@ def _other_data(check: Check, culprit: Comparison, *, staged: bool) -> list[Sequ
     return [_stages(other) if staged else other.run().comparisons for other in others]
 
 
-def _samples(check: Check, name: str, runs: list[Sequence[Comparison]]) -> Iterator[Sample]:
+def _samples(check: Check, name: str, runs: list[Sequence[Comparison]]) -> Iterator[Evidence]:
     for comparisons in runs:
         found = [each for each in comparisons if each.name == name]
         if found and found[0].verdict.status in ("pass", "fail"):

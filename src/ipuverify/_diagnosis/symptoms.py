@@ -20,7 +20,7 @@ _SCATTER = 1.5
 
 
 @dataclass(frozen=True)
-class Sample:
+class Evidence:
     """Every copy of a failed tensor, along a first dimension, for one set of data."""
 
     copies: Tensor
@@ -58,13 +58,13 @@ class Sample:
         return ~(same | within | self.allowed.isinf())
 
 
-def describe_error(samples: Sequence[Sample], mesh: Mapping[str, int]) -> list[str]:
+def describe_error(samples: Sequence[Evidence], mesh: Mapping[str, int]) -> list[str]:
     """`samples` are of one tensor in one case. The first failed, and the rest had other data."""
     form = _overflow(samples) or _permutation(samples) or _gain(samples, mesh) or _noise(samples)
     return list(filter(None, (form, _one_shard(samples, mesh), _disagreement(samples[0]))))
 
 
-def _overflow(samples: Sequence[Sample]) -> str | None:
+def _overflow(samples: Sequence[Evidence]) -> str | None:
     sample, dtype = samples[0], samples[0].copies.dtype
     if not dtype.is_floating_point:
         return None
@@ -77,7 +77,7 @@ def _overflow(samples: Sequence[Sample]) -> str | None:
     return None
 
 
-def _permutation(samples: Sequence[Sample]) -> str | None:
+def _permutation(samples: Sequence[Evidence]) -> str | None:
     moved = 0
     for sample in samples:
         expected, order = sample.expected.flatten().sort()
@@ -89,7 +89,7 @@ def _permutation(samples: Sequence[Sample]) -> str | None:
     return "a permutation: the right values in the wrong places" if moved >= FEW else None
 
 
-def _pooled(samples: Sequence[Sample]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _pooled(samples: Sequence[Evidence]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Actual, expected, deviation and allowance, of the elements that have a finite budget."""
     rows = [
         torch.stack([s.actual, s.expected, s.budget.sigma + s.budget.bound, s.allowed]).view(4, -1)
@@ -100,7 +100,7 @@ def _pooled(samples: Sequence[Sample]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return actual, expected, deviation, allowed
 
 
-def _gain(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:
+def _gain(samples: Sequence[Evidence], mesh: Mapping[str, int]) -> str | None:
     actual, expected, deviation, allowed = _pooled(samples)
     clear = expected.abs() > 8 * allowed
     if len(expected[clear].unique()) < FEW or not actual.isfinite().all():
@@ -143,7 +143,7 @@ def _count_named(gain: float, mesh: Mapping[str, int], ulp: float) -> str:
     return f", which equals {' and '.join(fitting)}" if fitting else ""
 
 
-def _noise(samples: Sequence[Sample]) -> str | None:
+def _noise(samples: Sequence[Evidence]) -> str | None:
     actual, expected, deviation, _ = _pooled(samples)
     if samples[0].copies.dtype == torch.float32 and actual.isfinite().all():
         for narrow in (torch.bfloat16, torch.float16):
@@ -169,7 +169,7 @@ def _noise(samples: Sequence[Sample]) -> str | None:
     return f"unbiased noise, {math.sqrt(power):.2g} times the budget's, as from lost precision"
 
 
-def _one_shard(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None:
+def _one_shard(samples: Sequence[Evidence], mesh: Mapping[str, int]) -> str | None:
     if not samples[0].expected.ndim:
         return None
     width = samples[0].expected.shape[-1]
@@ -189,7 +189,7 @@ def _one_shard(samples: Sequence[Sample], mesh: Mapping[str, int]) -> str | None
     return None
 
 
-def _disagreement(sample: Sample) -> str | None:
+def _disagreement(sample: Evidence) -> str | None:
     copies = sample.copies.double()
     if not ((copies - sample.actual).abs() > 2 * sample.allowed).any():
         return None

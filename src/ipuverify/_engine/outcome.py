@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipuverify._budget import Budget, Verdict, severity
+from ipuverify._budget import Budget, Verdict, describe, severity
 
 _LARGEST = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "reduction")
 
@@ -26,17 +26,11 @@ class Comparison:
     replicas: torch.Tensor | None
 
     def __str__(self) -> str:
-        lines, index = str(self.verdict).splitlines(), self.verdict.worst_index
+        index, replica = self.verdict.worst_index, None
+        if self.replicas is not None and index is not None:
+            replica = int(self.replicas[self.worst][index])
         # A gross fault fails nearly every check, and the diagnosis says more than their figures.
-        others = [line for line in lines if line.startswith("  also:")]
-        if len(others) > 1:
-            lines = [line for line in lines if line not in others]
-            lines.insert(1, f"  over:  the limits of the checks {', '.join(self.verdict.failed)}")
-        text = "\n".join(lines)
-        if self.replicas is None or index is None:
-            return text
-        replica = int(self.replicas[self.worst][index])
-        return text.replace("worst: index", f"worst: replica {replica}, index", 1)
+        return describe(self.verdict, replica=replica, brief=True)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ipuverify._diagnosis import failure_file
 from ipuverify._diagnosis.failure import explain, failure_text
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
-from ipuverify._errors import DeviceError, Status, Unavailable, UsageError
+from ipuverify._errors import DeviceError, ExitStatus, Unavailable, UsageError
 from ipuverify._record.attempt import attempt
 from ipuverify._spec.case import Row, rows_of
 from ipuverify._targets import open_target
@@ -16,7 +16,7 @@ from ipuverify._targets.base import same_values
 from ipuverify._words import printable
 
 
-def replay(args: argparse.Namespace) -> Status:
+def replay(args: argparse.Namespace) -> ExitStatus:
     saved = failure_file.read(args.file)
     row = _moved(saved.row, args.target or saved.row.target)
     limits = saved.limits
@@ -60,25 +60,25 @@ def _require_fit(check: Check, saved: failure_file.SavedFailure, name: str) -> N
         print("warning: the data was too large to save, and its seed gives other numbers here\n")
 
 
-def _run(check: Check, saved: failure_file.SavedFailure) -> Status:
+def _run(check: Check, saved: failure_file.SavedFailure) -> ExitStatus:
     try:
         entry, outcome = attempt(check, "replay")
     except (UsageError, DeviceError):
         raise
     except Exception as error:
         print(printable(f"{check.row.id}: error: {type(error).__name__}: {error}"))
-        return Status.MISMATCH
+        return ExitStatus.MISMATCH
     if outcome is None:
         print(f"{entry['id']}: {entry['status']}: {entry['message']}")
-        return Status.DEVICE if entry["status"] == "lost" else Status.NOTHING_COMPARED
+        return ExitStatus.DEVICE if entry["status"] == "lost" else ExitStatus.NOTHING_COMPARED
     if outcome.status != "pass":
         explain(check, outcome, entry, save=False)
     print(failure_text(entry | {"message": str(outcome)}))
     if saved.results:
         same = _same_results(outcome, saved)
         print(f"\nThe results {'are the same as' if same else 'differ from'} the saved ones.")
-    statuses = {"pass": Status.VERIFIED, "fail": Status.MISMATCH}
-    return statuses.get(outcome.status, Status.NOTHING_COMPARED)
+    statuses = {"pass": ExitStatus.VERIFIED, "fail": ExitStatus.MISMATCH}
+    return statuses.get(outcome.status, ExitStatus.NOTHING_COMPARED)
 
 
 def _same_results(outcome: Outcome, saved: failure_file.SavedFailure) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ipuverify._errors import Status, Unavailable, UsageError
+from ipuverify._errors import ExitStatus, Unavailable, UsageError
 from ipuverify._plugin.options import OUT_OF_TIME
 from ipuverify._targets import TARGETS, needs_worker
 from ipuverify._targets.settings import Settings, configured_in
@@ -78,9 +78,9 @@ class Hardware:
                 if needs_worker(name, self._settings) and start:
                     self._start(name, {frontend for frontend, target in rows if target == name})
         except UsageError as error:
-            pytest.exit(str(error), Status.USAGE)
+            pytest.exit(str(error), ExitStatus.USAGE)
         except Unavailable as error:
-            pytest.exit(str(error), Status.NOTHING_COMPARED)
+            pytest.exit(str(error), ExitStatus.NOTHING_COMPARED)
 
     def _start(self, name: str, frontends: set[str]) -> None:
         from ipuverify._targets.sdk import connect

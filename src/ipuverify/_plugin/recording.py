@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ipuverify._errors import Status, UsageError
+from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._targets import FRONTENDS, SDK_TARGETS
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Recording:
                 selection=_is_selection(self.config),
             )
         except UsageError as error:
-            pytest.exit(str(error), Status.USAGE)
+            pytest.exit(str(error), ExitStatus.USAGE)
         self.record.add({"type": "plan", "tests": tests})
         self._heed_interrupts()
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
@@ -106,7 +106,7 @@ class Recording:
         if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             session.exitstatus = self.record.tally.status(failed=bool(exitstatus))
         if self._interrupted:
-            session.exitstatus = Status.INTERRUPTED
+            session.exitstatus = ExitStatus.INTERRUPTED
         ops = {key.op for key in self.record.run.rows}
         for op in self._tolerances.unused(ops) if self._tolerances else ():
             self.record.warn(f"the tolerance row for the op {op!r} applied to no case")

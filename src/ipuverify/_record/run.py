@@ -15,7 +15,7 @@ from ipuverify._words import count
 
 
 @dataclass
-class Part:
+class Segment:
     """One record. A run that was split over several jobs has several."""
 
     folder: Path
@@ -44,7 +44,7 @@ class Point(NamedTuple):
 
 class Run:
     def __init__(self) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[Segment] = []
         self.engines: dict[Machine, Entry] = {}
         self.rows: dict[RowKey, RowResult] = defaultdict(RowResult)
         self.counts = Counter(dict.fromkeys(STATUSES, 0))
@@ -70,7 +70,7 @@ class Run:
             case "case":
                 self._add_case(entry, folder)
             case "start":
-                self.parts.append(Part(folder, entry))
+                self.parts.append(Segment(folder, entry))
                 self._machines.clear()
             case "plan":
                 self.parts[-1].plan = entry["tests"]

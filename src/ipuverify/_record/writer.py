@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ipuverify._errors import Status, UsageError, require_choice
+from ipuverify._errors import ExitStatus, UsageError, require_choice
 from ipuverify._record.files import file_name
 from ipuverify._record.reader import FORMAT, RECORD, Entry
 from ipuverify._record.run import Run
@@ -150,7 +150,7 @@ class RecordWriter:
             except UsageError as error:
                 self.run.warnings.append(str(error))
         regressed = self._like and self._report.regressions
-        return Status.MISMATCH if regressed and not status else status
+        return ExitStatus.MISMATCH if regressed and not status else status
 
     def summary(self, *, table: bool = True) -> list[str]:
         report = self._report

@@ -19,7 +19,7 @@ _COLLAPSE, _ENOUGH_CASES = 3, 20
 
 
 @dataclass(frozen=True)
-class Change:
+class RowChange:
     key: RowKey
     kind: str
     detail: str = ""
@@ -41,11 +41,11 @@ class Change:
         return "; ".join(filter(None, (detail, limits)))
 
 
-def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list[Change]:
+def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list[RowChange]:
     """With `partial`, the run is a selection, and rows that it lacks have not vanished."""
     if run.model != baseline.model:
         reason = f"the baseline is of {baseline.model or 'the suites'}"
-        return [Change(key, "not comparable", reason) for key in sorted(run.rows)]
+        return [RowChange(key, "not comparable", reason) for key in sorted(run.rows)]
     known = {key.machine for key in baseline.rows}
     ran, shared = set(run.machines), run.rows.keys() & baseline.rows.keys()
     drifts = measure({key: (baseline.rows[key].samples, run.rows[key].samples) for key in shared})
@@ -53,11 +53,11 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
     for key, row in run.rows.items():
         before = baseline.rows.get(key)
         if key.machine not in known:
-            changes.append(Change(key, "not comparable", f"no baseline for {key.machine.name}"))
+            changes.append(RowChange(key, "not comparable", f"no baseline for {key.machine.name}"))
         elif before is None or not before.judged:
             changes.append(_first_seen(key, row))
         elif hurried and not row.judged:
-            changes.append(Change(key, "not comparable", _unjudged(row)))
+            changes.append(RowChange(key, "not comparable", _unjudged(row)))
         else:
             loosened = tuple(_loosened(before.limits, row.limits)) if row.limits else ()
             changes.append(replace(_compare(key, before, row, drifts.get(key)), loosened=loosened))
@@ -67,42 +67,46 @@ def compare_rows(run: Run, baseline: Baseline, *, partial: bool = False) -> list
             continue
         planned = hurried and any(key.id in test for part in run.parts for test in part.plan)
         if run.finished and not planned:
-            changes.append(Change(key, "vanished", "in the baseline, and not in this run"))
+            changes.append(RowChange(key, "vanished", "in the baseline, and not in this run"))
         else:
-            changes.append(Change(key, "not comparable", "the run ended before this row"))
+            changes.append(RowChange(key, "not comparable", "the run ended before this row"))
     return sorted(changes, key=lambda each: (not each.regression, KINDS.index(each.kind), each.key))
 
 
-def _first_seen(key: RowKey, row: RowResult) -> Change:
+def _first_seen(key: RowKey, row: RowResult) -> RowChange:
     if row.failures:
-        return Change(key, "newly failing", "a new row, and it fails")
-    return Change(key, "new") if row.judged else Change(key, "not comparable", _unjudged(row))
+        return RowChange(key, "newly failing", "a new row, and it fails")
+    return RowChange(key, "new") if row.judged else RowChange(key, "not comparable", _unjudged(row))
 
 
-def _compare(key: RowKey, before: RowResult, row: RowResult, drift: Drift | None) -> Change:
+def _compare(key: RowKey, before: RowResult, row: RowResult, drift: Drift | None) -> RowChange:
     if row.failures and before.failures:
-        return Change(key, "same", "still failing")
+        return RowChange(key, "same", "still failing")
     if row.failures:
-        return Change(key, "newly failing", "had no failure in the baseline")
+        return RowChange(key, "newly failing", "had no failure in the baseline")
     if not row.judged:
-        return Change(key, "not comparable" if row.counts["lost"] else "vanished", _unjudged(row))
+        return RowChange(
+            key, "not comparable" if row.counts["lost"] else "vanished", _unjudged(row)
+        )
     was, now = _conclusive(before), _conclusive(row)
     if was is not None and now is not None and now * _COLLAPSE < was:
-        return Change(key, "worse", f"{now:.0%} of its cases are conclusive, down from {was:.0%}")
+        return RowChange(
+            key, "worse", f"{now:.0%} of its cases are conclusive, down from {was:.0%}"
+        )
     if drift and drift.direction > 0:
-        return Change(key, "worse", f"{_moved(drift)}, and still passing", drift)
+        return RowChange(key, "worse", f"{_moved(drift)}, and still passing", drift)
     if before.failures and row.counts["waived"]:
-        return Change(key, "same", "still failing, and now waived", drift)
+        return RowChange(key, "same", "still failing, and now waived", drift)
     if before.failures or row.counts["fixed"] > before.counts["fixed"]:
-        return Change(key, "fixed", "failed in the baseline", drift)
+        return RowChange(key, "fixed", "failed in the baseline", drift)
     if drift and drift.direction < 0:
-        return Change(key, "better", _moved(drift), drift)
+        return RowChange(key, "better", _moved(drift), drift)
     if drift is None and any(sample.rms for sample in row.samples):
-        return Change(key, "not comparable", "too few cases to tell")
+        return RowChange(key, "not comparable", "too few cases to tell")
     if drift and drift.margin > 1:
         noise = f"it takes a rise of {drift.threshold - 1:.0%} to count"
-        return Change(key, "same", f"{_moved(drift)}; {noise}", drift)
-    return Change(key, "same", "", drift)
+        return RowChange(key, "same", f"{_moved(drift)}; {noise}", drift)
+    return RowChange(key, "same", "", drift)
 
 
 def _moved(drift: Drift) -> str:

@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ipuverify._errors import Status
+from ipuverify._errors import ExitStatus
 from ipuverify._record.history import Totals, add_up, differences, find_nights, totals_of
 from ipuverify._record.reader import Entry
 from ipuverify._record.rows import Machine
 from ipuverify._record.run import Run
 from ipuverify._report.baseline import Baseline, baseline_path, baselines_folder
-from ipuverify._report.changes import KINDS, Change, compare_rows
+from ipuverify._report.changes import KINDS, RowChange, compare_rows
 from ipuverify._words import count, tallied
 
 
@@ -55,11 +55,11 @@ class Report:
         return cls(run, against, folder, partial, nights)
 
     @cached_property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[RowChange]:
         return compare_rows(self.run, self.baseline, partial=self.partial) if self.baseline else []
 
     @cached_property
-    def regressions(self) -> list[Change]:
+    def regressions(self) -> list[RowChange]:
         return [change for change in self.changes if change.regression]
 
     @cached_property
@@ -117,37 +117,41 @@ class Report:
         ]
         text = ", ".join(filter(None, problems))
         if self.failures:
-            return Headline(Status.MISMATCH, "Failed", text)
+            return Headline(ExitStatus.MISMATCH, "Failed", text)
         if not run.finished:
-            return Headline(Status.MISMATCH, "Unfinished", f"{text}, which counts as a regression")
+            return Headline(
+                ExitStatus.MISMATCH, "Unfinished", f"{text}, which counts as a regression"
+            )
         if self.regressions:
             return Headline(
-                Status.MISMATCH,
+                ExitStatus.MISMATCH,
                 "Regression",
                 f"no case failed, but there {'is' if others == 1 else 'are'} {text}",
             )
         if lost:
-            return Headline(Status.DEVICE, "Incomplete", text)
+            return Headline(ExitStatus.DEVICE, "Incomplete", text)
         if not any(row.judged for row in run.rows.values()):
-            return Headline(Status.NOTHING_COMPARED, "Nothing verified", "no case gave a verdict")
+            return Headline(
+                ExitStatus.NOTHING_COMPARED, "Nothing verified", "no case gave a verdict"
+            )
         for part in run.parts:
             if part.end and (status := part.end["status"]):
                 text = f"the run in {part.folder} ended with status {status}"
                 return Headline(
-                    status if 0 < status <= 5 else Status.MISMATCH, "Not verified", text
+                    status if 0 < status <= 5 else ExitStatus.MISMATCH, "Not verified", text
                 )
         if self.baseline is None:
             return Headline(
-                Status.VERIFIED, "Passed", "no failure; there is no baseline to compare with"
+                ExitStatus.VERIFIED, "Passed", "no failure; there is no baseline to compare with"
             )
         known = {key.machine for key in self.baseline.rows}
         if self.baseline.model != run.model or known.isdisjoint(run.machines):
             text = "no failure, but the baseline is of another target, chip or model"
-            return Headline(Status.NOTHING_COMPARED, "Not comparable", text)
+            return Headline(ExitStatus.NOTHING_COMPARED, "Not comparable", text)
         text = "no failure, and no regression against the baseline"
         if unknown := self.kinds.get("not comparable"):
             text += f"; {unknown} of {count(len(self.changes), 'row')} could not be compared"
-        return Headline(Status.VERIFIED, "Passed", text)
+        return Headline(ExitStatus.VERIFIED, "Passed", text)
 
     def lines(self, most: int = 20) -> list[str]:
         """The comparison with the baseline, for a terminal."""

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from ipuverify._errors import Status
+from ipuverify._errors import ExitStatus
 from ipuverify._record.reader import STATUSES
 from ipuverify._record.rows import RowResult, keep_largest
 from ipuverify._record.run import Run
@@ -17,17 +17,17 @@ class Tally:
     def __init__(self, run: Run) -> None:
         self.run, self.counts = run, run.counts
 
-    def status(self, *, failed: bool = False) -> Status:
+    def status(self, *, failed: bool = False) -> ExitStatus:
         """`failed` is whether a test failed, which it can without a case doing so."""
         errors = [entry["message"] for _, entry in self.run.cases("error")]
         if any(message.startswith("UsageError") for message in errors) and not self.counts["fail"]:
-            return Status.USAGE
+            return ExitStatus.USAGE
         if failed or self.counts["fail"] or errors:
-            return Status.MISMATCH
+            return ExitStatus.MISMATCH
         if self.counts["lost"]:
-            return Status.DEVICE
+            return ExitStatus.DEVICE
         judged = any(row.judged for row in self.run.rows.values())
-        return Status.VERIFIED if judged else Status.NOTHING_COMPARED
+        return ExitStatus.VERIFIED if judged else ExitStatus.NOTHING_COMPARED
 
     def table(self) -> list[str]:
         """A line for each op and target. Past a screenful, those with least to tell share one."""
@@ -59,7 +59,7 @@ class Tally:
         reasons = sorted(self.run.skipped_for().items(), key=lambda each: -len(each[1]))
         lines += [f"skipped in {count(len(tests), 'test')}: {why}" for why, tests in reasons[:3]]
         cases = sum(self.counts[name] for name in (*_COLUMNS, "known", "waived"))
-        if self.status() == Status.NOTHING_COMPARED:
+        if self.status() == ExitStatus.NOTHING_COMPARED:
             lines.append("nothing was verified: no case gave a conclusive result")
         if cases:
             lines.append(

@@ -23,7 +23,7 @@ class SdkError(Exception):
     """What the SDK's C++ layer refuses. Programs know it as `popart.popart_exception`."""
 
 
-class DeviceError(SdkError):
+class AbortedRun(SdkError):
     """What aborts a run. Programs know it as `popart.poplar_application_runtime_error`."""
 
 

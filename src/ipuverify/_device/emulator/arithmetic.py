@@ -14,7 +14,7 @@ from typing import Callable
 
 import numpy as np
 
-from . import DeviceError
+from . import AbortedRun
 
 HALF = np.dtype("float16")
 FLOAT = np.dtype("float32")
@@ -121,7 +121,7 @@ class Fpu:
         if dtype.kind != "f":
             return x.astype(dtype, copy=False)
         if self.trap and not (np.abs(x) < (65520.0 if dtype == HALF else np.inf)).all():
-            raise DeviceError(f"floating point exception: a {dtype} result overflowed or is NaN")
+            raise AbortedRun(f"floating point exception: a {dtype} result overflowed or is NaN")
         if dtype != HALF:
             x = x.astype(dtype, copy=False)
             return flush(x) if self.hardware and dtype == FLOAT else x

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ipuverify._budget import Tolerances, Verdict
+from ipuverify._budget import Tolerances, Verdict, VerdictStatus
 from ipuverify._diagnosis.failure import explain, failure_text
 from ipuverify._engine import memory
 from ipuverify._engine.check import Check
-from ipuverify._errors import Status, UsageError
+from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._jobs.checkpoint import (
     Part,
     load_model,
@@ -84,16 +84,16 @@ def verify_model(args: argparse.Namespace) -> int:
         try:
             visit_parts(model, tokens, verify)
         except KeyboardInterrupt:
-            record.finish(Status.INTERRUPTED, complete=False)
+            record.finish(ExitStatus.INTERRUPTED, complete=False)
             print(*record.summary(table=False), sep="\n")
             raise
     _show_progress("", lasting=False)
     status = record.tally.status()
     unverified = [entry for entry in entries if entry["status"] != "pass"]
-    if unverified and status == Status.VERIFIED:
+    if unverified and status == ExitStatus.VERIFIED:
         # The command promises every layer, so one that overflows or is left out is no success.
         judged = any(entry["status"] != "skipped" for entry in unverified)
-        status = Status.MISMATCH if judged else Status.DEVICE
+        status = ExitStatus.MISMATCH if judged else ExitStatus.DEVICE
     record.finish(status)
     layers = config.num_hidden_layers
     good = layers - len({entry["layer"] for entry in unverified} - {None})
@@ -112,7 +112,7 @@ def _overflow(part: Part, dtype: str) -> Entry | None:
         peak = float(tensor.abs().max())
         if not peak <= limit:
             message = f"overflow: {name} reaches {peak:.6g}, and {dtype} ends at {limit:.6g}"
-            figures = Verdict(status="overflow", headroom=limit / peak).figures()
+            figures = Verdict(status=VerdictStatus.OVERFLOW, headroom=limit / peak).figures()
             return {"status": "overflow", "message": message, "comparisons": 0, "figures": figures}
     return None
 

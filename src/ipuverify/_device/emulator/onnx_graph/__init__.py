@@ -19,7 +19,7 @@ from ..arithmetic import Fpu, widen
 from ..ops import OPS, Call, Spec
 from ..replicas import Value
 from . import graphcore, standard
-from .settings import Settings
+from .settings import SessionChoices
 
 # PopART implements these versions of the standard domain.
 _OPSETS = range(6, 12)
@@ -35,7 +35,7 @@ class _Step(NamedTuple):
 class Model:
     """A checked model. `specs` describes every tensor, on one replica."""
 
-    def __init__(self, model: bytes | str, settings: Settings) -> None:
+    def __init__(self, model: bytes | str, settings: SessionChoices) -> None:
         proto = _read(model)
         self.settings = settings
         self.specs: dict[str, Spec] = {}

@@ -12,7 +12,7 @@ from ..arithmetic import HALF
 from ..ops import Spec
 from ..ops.collectives import Group
 from . import kernels  # noqa: F401  (fills the op table)
-from .settings import Settings
+from .settings import SessionChoices
 from .standard import attributes_of
 
 DOMAIN = "ai.graphcore"
@@ -28,7 +28,7 @@ _OPERATORS = {0: "add", 1: "mean", 2: "mul", 3: "min", 4: "max", 7: "square_add"
 class _Node:
     """Like the real ops, it ignores attributes that nothing asks for."""
 
-    def __init__(self, node: onnx.NodeProto, settings: Settings) -> None:
+    def __init__(self, node: onnx.NodeProto, settings: SessionChoices) -> None:
         self.attributes, self.settings = attributes_of(node), settings
 
     def get(self, name: str, kind: type, default: Any = None) -> Any:
@@ -184,7 +184,7 @@ _LOWERINGS: dict[str, Callable[..., Lowered]] = {
 _SIGNATURES = {name: inspect.signature(lowering) for name, lowering in _LOWERINGS.items()}
 
 
-def lower(node: onnx.NodeProto, inputs: Sequence[Spec], settings: Settings) -> Lowered:
+def lower(node: onnx.NodeProto, inputs: Sequence[Spec], settings: SessionChoices) -> Lowered:
     """The entry of the op table that computes the node, and its attributes."""
     _require(node.op_type in _LOWERINGS, f"the emulator has no such op in the domain {DOMAIN!r}")
     _require(len(node.output) == 1, f"it has one output, not {len(node.output)}")

@@ -10,7 +10,7 @@ from .. import SdkError
 from ..arithmetic import FLOAT, HALF
 
 
-class Settings(NamedTuple):
+class SessionChoices(NamedTuple):
     partials: str
     replicas: int = 1
     stochastic: bool = False

@@ -17,7 +17,7 @@ from .. import SdkError
 from ..arithmetic import FLOAT, HALF, widen
 from ..ops import OPS, Call, Op, Spec
 from ..ops.table import same
-from .settings import Settings
+from .settings import SessionChoices
 
 _EXACT_NAMES = """
     Abs And ArgMax ArgMin Ceil Clip Concat Constant ConstantOfShape Equal Expand Flatten Floor
@@ -76,7 +76,7 @@ def lower(
     opset: int,
     inputs: Sequence[Spec],
     outputs: Sequence[Spec],
-    settings: Settings,
+    settings: SessionChoices,
 ) -> tuple[str, dict[str, Any]]:
     """The entry of the op table that computes the node, and its attributes."""
     op_type, attributes, half = node.op_type, attributes_of(node), outputs[0].dtype == HALF

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .. import DeviceError, SdkError, arithmetic, fp8
+from .. import AbortedRun, SdkError, arithmetic, fp8
 from .table import OPS, Call, Forward, Op, Spec, aligned, broadcast, same, unbroadcast
 
 BOOL = np.dtype(bool)
@@ -155,7 +155,7 @@ def _cast_gradient(f: Forward, dy: Any, dtype: np.dtype) -> list[Any]:
 def power_of_two(c: Call, log2_scale: np.ndarray) -> np.ndarray:
     """2 ** log2_scale for each replica. The hardware keeps six bits of it."""
     if c.fpu.check_scales and ((log2_scale < -32) | (log2_scale > 31)).any():
-        raise DeviceError(f"log2 scale {log2_scale.tolist()} is not in the range [-32, 32)")
+        raise AbortedRun(f"log2 scale {log2_scale.tolist()} is not in the range [-32, 32)")
     return 2.0 ** ((log2_scale + 32) % 64 - 32)
 
 

@@ -24,7 +24,7 @@ def _load_ipuverify() -> None:
 if "ipuverify" not in _sys.modules:
     _load_ipuverify()
 
-from ipuverify._device.emulator import DeviceError as poplar_application_runtime_error
+from ipuverify._device.emulator import AbortedRun as poplar_application_runtime_error
 from ipuverify._device.emulator import SdkError as popart_exception
 
 from ._devices import (

@@ -50,7 +50,7 @@ class InferenceSession:
         name: str = "inference",
     ) -> None:
         # Imported here, as looking up any unknown name of `popart` loads this module.
-        from ipuverify._device.emulator.onnx_graph import Model, Settings
+        from ipuverify._device.emulator.onnx_graph import Model, SessionChoices
 
         options = userOptions or _options.SessionOptions()
         self.dataFlow, self._device = dataFlow, deviceInfo
@@ -60,7 +60,7 @@ class InferenceSession:
                 f"{self.replicationFactor} replicas do not fit on {deviceInfo.numIpus} IPUs"
             )
         hardware = deviceInfo.type not in (_devices.DeviceType.Cpu, _devices.DeviceType.IpuModel)
-        settings = Settings(
+        settings = SessionChoices(
             partials=options.partialsTypeMatMuls,
             replicas=self.replicationFactor,
             stochastic=hardware and options.enableStochasticRounding,

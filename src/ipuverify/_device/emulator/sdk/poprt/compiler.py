@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ipuverify._device.emulator import SdkError
-from ipuverify._device.emulator.onnx_graph import Model, Settings
+from ipuverify._device.emulator.onnx_graph import Model, SessionChoices
 
 
 class CompilerOptions:
@@ -33,6 +33,6 @@ class Compiler:
         if options.batches_per_step != 1:
             raise SdkError("batches_per_step other than 1 is not emulated")
         serialised = model.SerializeToString() if hasattr(model, "SerializeToString") else model
-        checked = Model(serialised, Settings(options.partials_type))
+        checked = Model(serialised, SessionChoices(options.partials_type))
         checked.require(outputs)
         return _Executable(checked, outputs, options.num_ipus)
