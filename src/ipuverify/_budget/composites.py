@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipuverify._budget.torch_private import Op
+
 
 def _attention(
     query: Tensor,
@@ -57,10 +59,6 @@ _OURS: dict[str, Callable[..., Any]] = {
 }
 
 
-def spelling(func: Any, name: str) -> Callable[..., Any] | None:
-    """`name` is the op's without the in-place mark. torch has spellings for most of its ops."""
-    if name in _OURS:
-        return _OURS[name]
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(func)
+def spelling(op: Op) -> Callable[..., Any] | None:
+    """torch has spellings for most of its ops."""
+    return _OURS.get(op.name) or op.decomposition()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ipuverify._budget.estimate import Estimate, fewest_samples
 from ipuverify._budget.formats import as_float64
+from ipuverify._budget.torch_private import Op
 
 MOVES = frozenset(
     """cat stack clone flip roll repeat tril triu index index_select gather take masked_select
@@ -20,12 +21,12 @@ _SELECTORS = ("mask", "index", "indices")
 _FIRST = 2.0**52
 
 
-def only_copies(func: Any, arguments: dict[str, Any]) -> bool:
-    return not arguments.get("accumulate") and "reduce" not in func._overloadname
+def only_copies(op: Op, arguments: dict[str, Any]) -> bool:
+    return not arguments.get("accumulate") and "reduce" not in op.overload
 
 
 def move(
-    func: Any, arguments: dict[str, Any], read: Callable[[Tensor], Estimate]
+    op: Op, arguments: dict[str, Any], read: Callable[[Tensor], Estimate]
 ) -> Callable[[Tensor], Estimate]:
     """Call before the op runs. Returns what makes an estimate of its real result."""
     sources: list[Estimate] = []
@@ -39,8 +40,8 @@ def move(
         sources.append(read(argument).reshaped((argument.numel(),)))
         return (start + torch.arange(argument.numel(), dtype=torch.float64)).view(argument.shape)
 
-    numbers = func(
-        *(v if k in _SELECTORS else numbered(v) for k, v in _positional(func, arguments))
+    numbers = op.call(
+        *(v if k in _SELECTORS else numbered(v) for k, v in _positional(op, arguments))
     )
     index = numbers.numpy() - _FIRST
     count = fewest_samples(*sources)
@@ -53,9 +54,8 @@ def move(
     return lambda out: Estimate.trimmed(np.where(copied, value, as_float64(out)), *errors)
 
 
-def _positional(func: Any, arguments: dict[str, Any]) -> list[tuple[str, Any]]:
-    names = (argument.name for argument in func._schema.arguments if not argument.kwarg_only)
-    return [(name, arguments[name]) for name in names if name in arguments]
+def _positional(op: Op, arguments: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, arguments[name]) for name in op.positional if name in arguments]
 
 
 def selectors(arguments: dict[str, Any]) -> list[Any]:

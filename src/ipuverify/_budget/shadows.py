@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget.estimate import Estimate, History, fewest_samples
-from ipuverify._budget.formats import Array
+from ipuverify._budget.formats import DOUBLE, Array, as_float64
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -68,3 +68,18 @@ class Shadows:
             self._kept.pop(storage, None)
         else:
             self._kept[storage] = x, history
+
+    def anchor(self, tensor: Tensor, values: Tensor) -> None:
+        """Makes `values` its exact contents. Those that its dtype cannot hold stay beside it."""
+        stored = values.to(tensor.dtype)
+        if stored.dtype == values.dtype or (stored.to(values.dtype) == values).all():
+            if _fills_storage(tensor) or self.history(tensor) is None:
+                self._kept.pop(tensor.untyped_storage(), None)
+            else:
+                self.write(tensor, Estimate(as_float64(stored)), History())
+            tensor.copy_(stored)
+        else:
+            exact = Estimate(as_float64(values))
+            # No bound at all would mean that the tensor holds its own value.
+            self.write(tensor, exact.loosened(DOUBLE.unit * np.abs(exact.value)), History())
+            tensor.copy_(stored)

@@ -1,6 +1,6 @@
 """Follows a reference op by op. It sees ordinary tensors, and each has a shadow with its error."""
 
-import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ipuverify._budget import composites, movement
 from ipuverify._budget.arithmetic import Arithmetic, stepped
 from ipuverify._budget.budget import Budget
 from ipuverify._budget.estimate import Estimate, History
-from ipuverify._budget.formats import DOUBLE, FLOAT, FORMATS, Format
+from ipuverify._budget.formats import DOUBLE, FLOAT, FORMATS, Array, Format
 from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.observing import Observer, Step
 from ipuverify._budget.rules import EXACT, RULES
 from ipuverify._budget.rules.reductions import CONTRACTIONS
 from ipuverify._budget.rules.selection import cast
 from ipuverify._budget.shadows import Shadows
 from ipuverify._budget.tolerances import Limits
+from ipuverify._budget.torch_private import Interceptor, Op, map_tensors
 from ipuverify._errors import UsageError
 
 # These take no more than a shape from their operands, or only relabel memory.
@@ -60,60 +60,98 @@ def _holds(target: torch.dtype, source: torch.dtype) -> bool:
     return wide.eps <= narrow.eps and wide.max >= narrow.max
 
 
-@functools.cache
-def _describe(func: Any) -> tuple[str, bool, list[str]]:
-    """An op's name without the in-place mark, whether it has that, and its arguments' names."""
-    name = func.overloadpacket.__name__
-    in_place = name.endswith("_") and not name.endswith("__")
-    return name[: len(name) - in_place], in_place, [each.name for each in func._schema.arguments]
-
-
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return composite and _describe(func)[0] not in RULES
-
-
-class _Tracer(TorchDispatchMode):
-    def __init__(self, lowering: Lowering, limits: Limits) -> None:
+class _Tracer(Interceptor):
+    def __init__(self, lowering: Lowering, limits: Limits, observer: Observer | None) -> None:
         super().__init__()
         self.lowering, self.limits, self.shadows = lowering, limits, Shadows()
-        self._made: set[int] = set()
+        self._observer = observer
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._met: Any = weakref.WeakKeyDictionary()
         # The ops that are being spelt out, each with the format of its first operand.
         self._spelling: dict[Any, Format] = {}
         self._originals: list[tuple[Tensor, Tensor]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler, which takes seconds."""
-        return False
 
     def restore(self) -> None:
         """Undoes what the reference did in place to its inputs and to a module's state."""
         for tensor, original in reversed(self._originals):
             tensor.data.copy_(original)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name, in_place, _ = _describe(func)
-        if _is_composite(func):
+    def value(self, tensor: Tensor) -> Array:
+        return self.shadows.read(tensor).value
+
+    def is_exact(self, tensor: Tensor) -> bool:
+        return self.shadows.history(tensor) is None
+
+    def budget(self, tensor: Tensor) -> Budget:
+        history = self.shadows.history(tensor)
+        estimate = self.shadows.read(tensor if history else tensor.detach().clone())
+        return Budget(estimate, tensor.dtype, replace(history or History()), self.lowering)
+
+    def anchor(self, tensor: Tensor, values: Tensor) -> None:
+        if values.shape != tensor.shape:
+            raise ValueError(f"values of shape {values.shape} for a tensor of {tensor.shape}")
+        # An expanded view holds each element once.
+        once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+        tensor, values = tensor.data[once], values.detach()[once]
+        self._keep_original(tensor)
+        self.shadows.anchor(tensor, values)
+
+    def may_round(self, tensor: Tensor, dtype: torch.dtype) -> None:
+        if tensor.is_floating_point() and not _holds(dtype, tensor.dtype):
+            history = replace(self.shadows.history(tensor) or History())
+            with np.errstate(all="ignore"):
+                rounded = self._arithmetic(dtype, history).round(self.shadows.read(tensor))
+            if not rounded.exact:
+                self.shadows.write(tensor, rounded, history)
+
+    def _keep_original(self, tensor: Tensor) -> None:
+        if tensor.untyped_storage() not in self._made:
+            self._originals.append((tensor, tensor.clone()))
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """Whether it comes from outside the trace, and is seen for the first time."""
+        if tensor.untyped_storage() in self._made:
+            return False
+        seen = self._met.setdefault(tensor.untyped_storage(), set())
+        window = tensor.storage_offset(), tensor.shape, tensor.stride()
+        new = window not in seen
+        seen.add(window)
+        return new
+
+    def intercept(self, op: Op, args: Any, kwargs: Any) -> Any:
+        if op.is_composite and op.name not in RULES:
             # Autograd splits these up before they get here, unless it is switched off.
             with self:
-                return func.decompose(*args, **kwargs)
-        if func.is_view or name in _BLIND or torch.Tag.inplace_view in func.tags:
+                return op.split(*args, **kwargs)
+        if self._observer is None or self._spelling:
+            return self._follow(op, args, kwargs)
+        inputs = tuple(_tensors(*args, *kwargs.values()))
+        for tensor in filter(self._is_new, inputs):
+            self._observer.meet(tensor, self)
+        out = self._follow(op, args, kwargs)
+        outputs = tuple(_tensors(out))
+        for tensor in outputs:
+            self._is_new(tensor)
+        self._observer.after(Step(op.name, inputs, outputs, op.is_view), self)
+        return out
+
+    def _follow(self, op: Op, args: Any, kwargs: Any) -> Any:
+        func = op.call
+        if op.is_view or op.name in ("_unsafe_view", "unsafe_split"):
             if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
                 return func(self._settled(args[0], "a view of rounded values as bits"), args[1])
             return func(*args, **kwargs)
-        target = args[0] if in_place else kwargs.get("out")
-        if isinstance(target, Tensor) and target.untyped_storage()._cdata not in self._made:
-            self._originals.append((target, target.clone()))
+        target = args[0] if op.in_place else kwargs.get("out")
+        if isinstance(target, Tensor):
+            self._keep_original(target)
         try:
             with np.errstate(all="ignore"):
-                out = self._run(func, args, kwargs, target)
+                blind = op.name in _BLIND
+                out = func(*args, **kwargs) if blind else self._run(op, args, kwargs, target)
         except NotImplementedError:
             raise _NoRule(str(func)) from None
         if target is None:
-            self._made.update(each.untyped_storage()._cdata for each in _tensors(out))
+            self._made.update(each.untyped_storage() for each in _tensors(out))
         return out
 
     def _settled(self, tensor: Tensor, use: str) -> Tensor:
@@ -125,8 +163,8 @@ class _Tracer(TorchDispatchMode):
             raise _NoRule(use)
         return tensor.clone()
 
-    def _run(self, func: Any, args: Any, kwargs: Any, target: Tensor | None) -> Any:
-        name, _, names = _describe(func)
+    def _run(self, op: Op, args: Any, kwargs: Any, target: Tensor | None) -> Any:
+        func, name, names = op.call, op.name, op.positional
         operands = list(_tensors(*args, *(v for k, v in kwargs.items() if k != "out")))
         for tensor in operands:
             if tensor.device.type != "cpu":
@@ -140,20 +178,20 @@ class _Tracer(TorchDispatchMode):
             history.absorb(earlier)
             noisy = True
         if name in ("_to_copy", "copy"):
-            return self._cast(func, args, kwargs, history)
+            return self._cast(op, args, kwargs, history)
         if name == "_local_scalar_dense":
             return func(self._settled(args[0], "a rounded result as a Python number"))
-        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+        if op.is_random and "attention" not in name:
             raise _NoRule(f"random numbers ({func}); is a module in training mode?")
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        moves = name in movement.MOVES and movement.only_copies(func, arguments)
+        moves = name in movement.MOVES and movement.only_copies(op, arguments)
         if not noisy:
             integers = not any(t.is_floating_point() or t.is_complex() for t in operands)
             if not operands or moves or name in EXACT or name in (*_FILLS, *_PICKS):
                 return self._exactly(func(*args, **kwargs), target, history)
             if (integers or name not in RULES) and target is None:
                 # On copies, since batch norm writes to its operands and does not say so.
-                out = func(*tree_map_only(Tensor, Tensor.clone, args), **kwargs)
+                out = func(*map_tensors(Tensor.clone, args), **kwargs)
                 if not any(t.is_floating_point() or t.is_complex() for t in _tensors(out)):
                     return out
             elif integers:
@@ -161,13 +199,13 @@ class _Tracer(TorchDispatchMode):
         if moves:
             for selector in _tensors(*movement.selectors(arguments)):
                 self._settled(selector, "an index that rounding can change")
-            finish = movement.move(func, arguments, self.shadows.read)
+            finish = movement.move(op, arguments, self.shadows.read)
             out = func(*args, **kwargs)
             self.shadows.write(out, finish(out), history)
             return out
         if name in RULES:
-            return self._by_rule(func, args, kwargs, target, history)
-        return self._decomposed(func, args, kwargs, target)
+            return self._by_rule(op, args, kwargs, target, history)
+        return self._decomposed(op, args, kwargs, target)
 
     def _exactly(self, out: Any, target: Tensor | None, history: History) -> Any:
         if target is not None and self.shadows.history(target):
@@ -195,8 +233,8 @@ class _Tracer(TorchDispatchMode):
             return estimate.loosened(flushed) if flushed.any() else estimate
         return estimate
 
-    def _by_rule(self, func: Any, args: Any, kwargs: Any, target: Any, history: History) -> Any:
-        name, first = _describe(func)[0], next(_tensors(*args))
+    def _by_rule(self, op: Op, args: Any, kwargs: Any, target: Any, history: History) -> Any:
+        func, name, first = op.call, op.name, next(_tensors(*args))
         if name in CONTRACTIONS:
             # torch's 16-bit matmuls are slow on a CPU. With no rows they still check arguments.
             out, dtype = target, first.dtype
@@ -227,8 +265,8 @@ class _Tracer(TorchDispatchMode):
                 self.shadows.write(tensor, estimate, history)
         return out
 
-    def _cast(self, func: Any, args: Any, kwargs: Any, history: History) -> Tensor:
-        copies = _describe(func)[0] == "copy"
+    def _cast(self, op: Op, args: Any, kwargs: Any, history: History) -> Tensor:
+        func, copies = op.call, op.name == "copy"
         source, x = args[copies], None
         dtype = args[0].dtype if copies else kwargs.get("dtype") or source.dtype
         x = self.shadows.read(source)
@@ -244,8 +282,8 @@ class _Tracer(TorchDispatchMode):
         self.shadows.write(out, x, history)
         return out
 
-    def _decomposed(self, func: Any, args: Any, kwargs: Any, target: Tensor | None) -> Any:
-        spelling = composites.spelling(func, _describe(func)[0])
+    def _decomposed(self, op: Op, args: Any, kwargs: Any, target: Tensor | None) -> Any:
+        func, spelling = op.call, composites.spelling(op)
         # Some of torch's spellings lead back to the op itself.
         if spelling is None or func in self._spelling:
             raise NotImplementedError
@@ -281,9 +319,10 @@ def trace(
     inputs: Sequence[Any],
     lowering: Lowering,
     limits: Limits | None = None,
+    observer: Observer | None = None,
 ) -> Any:
     """Returns a Budget for the reference's result, or a tuple or dict of them."""
-    tracer, given = _Tracer(lowering, limits or Limits()), _half_peak(inputs)
+    tracer, given = _Tracer(lowering, limits or Limits(), observer), _half_peak(inputs)
 
     def budgets(out: Any) -> Any:
         if isinstance(out, Mapping):
@@ -292,11 +331,10 @@ def trace(
             return tuple(None if each is None else budgets(each) for each in out)
         if not isinstance(out, Tensor):
             raise UsageError(f"the reference returned {type(out).__name__}, not a torch tensor")
-        history = tracer.shadows.history(out)
-        if history:
-            history = replace(history, half_peak=max(history.half_peak, given))
-        estimate = tracer.shadows.read(out if history else out.detach().clone())
-        return Budget(estimate, out.dtype, history or History(), lowering)
+        budget = tracer.budget(out)
+        if not tracer.is_exact(out):
+            budget.history.half_peak = max(budget.history.half_peak, given)
+        return budget
 
     try:
         with tracer:
