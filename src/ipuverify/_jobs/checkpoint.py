@@ -1,21 +1,130 @@
-"""Opens a Llama-style checkpoint, and hands out each MLP and norm with the input that it got."""
+"""Opens a Hugging Face checkpoint, by name or from a folder, and runs none of its own code."""
 
 import contextlib
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel
 
+from ipuverify._engine import memory
 from ipuverify._errors import UsageError
 
-ARCHITECTURES = ("llama", "mistral", "qwen2")
+# The budgets of attention grow with the square of the prompt's length.
 LONGEST_PROMPT = 2048
+
+
+@contextlib.contextmanager
+def reading(name: str, what: str) -> Iterator[None]:
+    """transformers has no one exception for a missing or damaged file."""
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        reason = textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
+        raise UsageError(f"cannot read the {what} of {name}: {reason}") from error
+
+
+def read_config(name: str) -> PretrainedConfig:
+    """Of any family that transformers itself implements, unless it is quantised."""
+    path = Path(name)
+    if path.exists() and not (path / "config.json").is_file():
+        raise UsageError(f"{name} is not a checkpoint's folder: it has no config.json")
+    if not path.exists() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
+        raise UsageError(f"there is no folder {name}")
+    with reading(name, "configuration"):
+        kind = PretrainedConfig.get_config_dict(name)[0].get("model_type")
+        if kind not in transformers.CONFIG_MAPPING:
+            raise UsageError(
+                f"{name} has the model_type {kind!r}, which transformers "
+                f"{transformers.__version__} does not implement; a checkpoint's own code is not run"
+            )
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is quantised; use the floating-point checkpoint")
+    return config
+
+
+def tokenize(
+    name: str, config: PretrainedConfig, prompt: str, token_ids: Sequence[int] | None = None
+) -> torch.Tensor:
+    """One sequence, as [1, tokens]. With `token_ids`, the prompt and the tokenizer are not used."""
+    text = config.get_text_config()
+    vocabulary = getattr(text, "vocab_size", None)
+    if not vocabulary:
+        raise UsageError(f"{name} is not a language model: it has no vocabulary")
+    if token_ids is None:
+        token_ids = _encoded(name, prompt, vocabulary)
+    for token in token_ids:
+        if not 0 <= token < vocabulary:
+            raise UsageError(f"{name} has no token {token}: its ids end at {vocabulary - 1}")
+    limit = min(LONGEST_PROMPT, _positions(text))
+    if len(token_ids) > limit:
+        raise UsageError(f"the prompt has {len(token_ids)} tokens; the limit is {limit}")
+    return torch.tensor([list(token_ids)])
+
+
+def _encoded(name: str, prompt: str, vocabulary: int) -> list[int]:
+    if not prompt.strip():
+        raise UsageError("the prompt is empty")
+    with reading(name, "tokenizer (which --token-ids does without)"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        token_ids = tokenizer(prompt).input_ids
+    # Without its files, a tokenizer may still be made, and then knows only its special tokens.
+    blank = len(tokenizer) <= len(set(tokenizer.all_special_ids))
+    if blank or not token_ids or max(token_ids) >= vocabulary:
+        raise UsageError(
+            f"the tokenizer of {name} is missing, or belongs to another model; give --token-ids"
+        )
+    return token_ids
+
+
+def _positions(config: PretrainedConfig) -> int:
+    """A rotary model runs past the length that it was trained on; a table of positions ends."""
+    if getattr(config, "rope_parameters", None) or hasattr(config, "rope_theta"):
+        return LONGEST_PROMPT
+    return max(getattr(config, "max_position_embeddings", 0) or 0, 0) or LONGEST_PROMPT
+
+
+def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """The whole model with its head, for inference, with attention spelt out in plain ops."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{name} is a {config.model_type} model, which is no causal decoder")
+    with reading(name, "configuration"), torch.device("meta"):
+        shaped = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    memory.require(shaped.num_parameters() * dtype.itemsize, name)
+    with reading(name, "weights"):
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    # transformers would fill these with random numbers.
+    for key in sorted(info["missing_keys"]):
+        raise UsageError(f"{name} is damaged: it lacks {key}")
+    for key, *_ in sorted(info["mismatched_keys"]):
+        raise UsageError(f"{name} is damaged: {key} has not the shape that config.json gives it")
+    for key, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise UsageError(f"{name} has NaN or infinity in {key}, as {dtype}")
+    return model.eval().requires_grad_(False)
+
+
+ARCHITECTURES = ("llama", "mistral", "qwen2")
 _NAMES = {"input_layernorm": "input norm", "post_attention_layernorm": "mlp norm", "mlp": "mlp"}
 
 
@@ -28,61 +137,21 @@ class Part:
     tensors: dict[str, torch.Tensor]
 
 
-@contextlib.contextmanager
-def _reading(name: str, what: str) -> Iterator[None]:
-    """transformers has no one exception for a missing or damaged file."""
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:
-        reason = textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
-        raise UsageError(f"cannot read the {what} of {name}: {reason}") from error
-
-
-def read_config(name: str) -> Any:
-    path = Path(name)
-    if path.exists() and not (path / "config.json").is_file():
-        raise UsageError(f"{name} is not a checkpoint's folder: it has no config.json")
-    if not path.exists() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise UsageError(f"there is no folder {name}")
-    with _reading(name, "configuration"):
-        kind = transformers.PretrainedConfig.get_config_dict(name)[0].get("model_type")
-    if kind not in ARCHITECTURES:
-        raise UsageError(f"{name} is a {kind} model; supported are {', '.join(ARCHITECTURES)}")
-    with _reading(name, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.hidden_act not in ("silu", "swish") or getattr(config, "mlp_bias", False):
-        raise UsageError(f"the MLP of {name} is not a gated SiLU without biases")
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantised; use the floating-point checkpoint")
-    return config
-
-
-def tokenize(name: str, config: Any, prompt: str) -> torch.Tensor:
-    if not prompt.strip():
-        raise UsageError("the prompt is empty")
-    with _reading(name, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        tokens = tokenizer(prompt, return_tensors="pt").input_ids
-    if not tokens.numel() or tokens.max() >= config.vocab_size:
-        raise UsageError(f"the tokenizer of {name} is missing, or belongs to another model")
-    if tokens.numel() > LONGEST_PROMPT:
-        raise UsageError(f"the prompt has {tokens.numel()} tokens; the limit is {LONGEST_PROMPT}")
-    return tokens
-
-
 def model_bytes(config: Any) -> int:
     """The weights as they are stored, and one layer in float32."""
-    with _reading(config.name_or_path, "configuration"), torch.device("meta"):
+    name = config.name_or_path
+    if config.model_type not in ARCHITECTURES:
+        raise UsageError(f"{name} is a {config.model_type} model, which is not supported")
+    if config.hidden_act not in ("silu", "swish") or getattr(config, "mlp_bias", False):
+        raise UsageError(f"the MLP of {name} is not a gated SiLU without biases")
+    with reading(config.name_or_path, "configuration"), torch.device("meta"):
         model = transformers.AutoModel.from_config(config)
     layer = sum(weight.numel() for weight in model.layers[:1].parameters())
     return sum(weight.nbytes for weight in model.parameters()) + 4 * layer
 
 
 def load_model(name: str) -> Any:
-    with _reading(name, "weights"):
+    with reading(name, "weights"):
         model, info = transformers.AutoModel.from_pretrained(
             name,
             dtype="auto",
