@@ -13,6 +13,7 @@ import warnings
 SDK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "sdk")
 SEED_VARIABLE = "IPUVERIFY_EMULATOR_SEED"
 IPUS_VARIABLE = "IPUVERIFY_EMULATOR_IPUS"
+CAPTURE_VARIABLE = "IPUVERIFY_EMULATOR_CAPTURE"
 
 
 class KnownDefectWarning(UserWarning):

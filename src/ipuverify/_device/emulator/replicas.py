@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Hashable, Iterable, NamedTuple, Sequence
+from typing import Any, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -19,14 +19,16 @@ from .ops.collectives import Group
 _COPY_LIMIT = 1 << 15
 
 
-class Value(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Value:
     """Replica r holds the widened array `rows[index[r]]`. It is never written to.
 
     A huge float16 weight is not widened until an op reads it, a row at a time.
     """
 
     rows: np.ndarray
-    index: tuple[int, ...]  # type: ignore[assignment]  # hides tuple.index
+    index: tuple[int, ...]
+    holder: Any = None  # the variable or constant, if this is its value as the host gave it
 
     def stacked(self) -> np.ndarray:
         """One row for each replica."""

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import math
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipuverify._device.emulator import SdkError, arithmetic, get_seed, replicas
+from ipuverify._device.emulator import SdkError, arithmetic, capturing, get_seed, replicas
 from ipuverify._device.emulator.arithmetic import Fpu
 from ipuverify._device.emulator.ops import OPS, Call, Spec
 from ipuverify._device.emulator.replicas import Value
 
 from . import _schedule
 from ._recording import Node
+from ._witness import Witness
 from .graph import Graph
 from .ir import Ir
 from .remote_buffer import RemoteBuffer
@@ -36,10 +38,17 @@ class View:
 
     def __init__(self, machine: Machine, node: Node, sources: Sequence[Cell | View]) -> None:
         self._machine, self._node, self._sources = machine, node, sources
+        self._read([cell.value for cell in sources])
+
+    def _read(self, values: list[Value]) -> None:
+        self._seen, self._value = values, self._machine.execute(self._node, values)[0]
 
     @property
     def value(self) -> Value:
-        return self._machine.compute(self._node, [cell.value for cell in self._sources])[0]
+        values = [cell.value for cell in self._sources]
+        if values != self._seen:
+            self._read(values)
+        return self._value
 
     @value.setter
     def value(self, new: Value) -> None:
@@ -51,8 +60,12 @@ class View:
         count = len(new.index)
         flat = np.concatenate([c.value.stacked().reshape(count, -1) for c in self._sources], 1)
         flat[:, seen] = new.stacked().reshape(count, -1)
-        for cell, part, shape in zip(self._sources, np.split(flat, ends[:-1], 1), shapes):
-            cell.value = Value(part.reshape(count, *shape), tuple(range(count)))
+        witness = self._machine.witness
+        for cell, part, t in zip(self._sources, np.split(flat, ends[:-1], 1), self._node.inputs):
+            whole = Value(part.reshape(count, *t.shape), tuple(range(count)))
+            if witness is not None:
+                whole = witness.written_through(self._node, t, cell.value, new, whole)
+            cell.value = whole
 
 
 Frame = Dict[Tensor, Any]
@@ -73,6 +86,8 @@ class Machine:
         )
         self.resident: dict[Tensor, Cell] = {}  # what lasts from run to run
         self.remote: dict[tuple[RemoteBuffer, int], Value] = {}
+        self.witness: Witness | None = None  # set during a run that is captured
+        self._last_witness: Witness | None = None
         self._stochastic = hardware and options.enableStochasticRounding
         self._streams: Mapping[Any, np.ndarray] = {}
         self._transfers: collections.Counter[Any] = collections.Counter()
@@ -93,10 +108,38 @@ class Machine:
         self.fpu = dataclasses.replace(self.fpu, noise=noise)
         self._streams = streams
         self._transfers.clear()
+        writer = capturing.current_writer()
         try:
-            self.run_fragment("run")
+            with contextlib.nullcontext() if writer is None else self._captured(writer):
+                self.run_fragment("run")
         finally:
-            self._streams = {}
+            self._streams, self.witness = {}, None
+
+    @contextlib.contextmanager
+    def _captured(self, writer: capturing.CaptureWriter) -> Iterator[None]:
+        if self._last_witness is None or self._last_witness.writer is not writer:
+            self._last_witness = Witness(writer, self.ir.main_graph)
+        self.witness = self._last_witness
+        nodes = (node for graph in self.ir.main_graph._reachable() for node in graph._nodes)
+        half = any(node.attributes.get("partials") == arithmetic.HALF for node in nodes)
+        settings = capturing.CapturedRun(
+            replicas=self.count,
+            partials="float16" if half else "float32",
+            stochastic_rounding=self._stochastic,
+            stable_norm=self.fpu.stable_norm,
+            hardware=self.fpu.hardware,
+            seed=self.fpu.seed,
+        )
+        before = {t: self.value_of(t) for t in self.ir.main_graph.variables}
+        with writer.run(settings):
+            self.witness.begin_run()
+            yield
+            for t, old in before.items():
+                if self.value_of(t).rows is not old.rows:
+                    self.witness.updated(t, self.value_of(t))
+
+    def value_of(self, t: Variable) -> Value:
+        return self.remote[t._entry] if t._entry else self.resident[t].value
 
     def run_fragment(self, fragment: str) -> None:
         frame: Frame = dict(self.resident)
@@ -115,7 +158,7 @@ class Machine:
         def moved(value: Value) -> Value:
             n = value.rows.shape[-1]
             shift = self.fpu.shard_rotation(n) - old.shard_rotation(n)
-            return Value(np.roll(value.rows, shift, -1), value.index)
+            return Value(np.roll(value.rows, shift, -1), value.index, value.holder)
 
         self.remote.update({k: moved(v) for k, v in self.remote.items() if k[0].meta_shape})
         for t, cell in self.resident.items():
@@ -141,7 +184,7 @@ class Machine:
     def _run_graph(self, graph: Graph, frame: Frame, fragment: str = "run") -> None:
         constants, steps = self._plan(graph, fragment)
         for t in constants:
-            frame[t] = Cell(self.everywhere(t._widened))
+            frame[t] = Cell(Value(t._widened, (0,) * self.count, t))
         for node, dead in steps.items():
             try:
                 cells = [frame[t] for t in node.inputs]
@@ -156,13 +199,21 @@ class Machine:
         if node.in_place and not node.modifies:
             return [View(self, node, cells)]
         if node.op in OPS:
-            values = self.compute(node, [cell.value for cell in cells])
+            values = self.execute(node, [cell.value for cell in cells])
         else:
             values = getattr(self, f"_{node.op}")(node, cells, **node.attributes)
         if node.in_place:
             cells[0].value = values[0]
             return cells[:1]
         return [Cell(value) for value in values]
+
+    def execute(self, node: Node, values: Sequence[Value]) -> list[Value]:
+        return self._made(node, values, self.compute(node, values))
+
+    def _made(self, node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
+        if self.witness is None or self.witness.writer.stopped:
+            return outputs
+        return self.witness.made(node, inputs, outputs)
 
     def compute(self, node: Node, values: Sequence[Value]) -> list[Value]:
         group = node.attributes.get("group")
@@ -178,14 +229,18 @@ class Machine:
 
     # The machine's own instructions: each takes the node, its input cells and its attributes.
 
-    def _enter(self, graph: Graph, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    def _enter(
+        self, node: Node, graph: Graph, values: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
         """Run a subgraph on copies. Returns what its inputs have become, and its outputs."""
         frame: Frame = {t: Cell(value) for t, value in zip(graph._inputs, values)}
-        self._run_graph(graph, frame)
-        return [frame[t].value for t in graph._inputs], [frame[t].value for t in graph._outputs]
+        with contextlib.nullcontext() if self.witness is None else self.witness.inside(node, graph):
+            self._run_graph(graph, frame)
+            inputs = [frame[t].value for t in graph._inputs]
+            return inputs, [frame[t].value for t in graph._outputs]
 
     def _call(self, node: Node, cells: list[Any], graphs: Sequence[Graph]) -> list[Value]:
-        inputs, outputs = self._enter(graphs[0], [cell.value for cell in cells])
+        inputs, outputs = self._enter(node, graphs[0], [cell.value for cell in cells])
         for i in node.modifies:
             cells[i].value = inputs[i]
         return outputs
@@ -194,7 +249,7 @@ class Machine:
         values = [cell.value for cell in cells]
         carried = len(node.outputs)
         for _ in range(count):
-            inputs, outputs = self._enter(graphs[0], values)
+            inputs, outputs = self._enter(node, graphs[0], values)
             for i in node.modifies:
                 values[i] = inputs[i]
             values[:carried] = outputs[:carried]
@@ -207,8 +262,8 @@ class Machine:
         if condition.rows.any() != condition.rows.all():
             raise NotImplementedError("the emulator cannot send replicas down different branches")
         if condition.rows.all():
-            return self._enter(graphs[0], values)[1]
-        return self._enter(graphs[1], values[len(graphs[0]._inputs) :])[1]
+            return self._enter(node, graphs[0], values)[1]
+        return self._enter(node, graphs[1], values[len(graphs[0]._inputs) :])[1]
 
     def _next_slot(self, stream: Any) -> np.ndarray:
         """The replicas' buffers for a stream's next transfer. One that runs out starts over."""
@@ -217,11 +272,12 @@ class Machine:
         return slots[(self._transfers[stream] - 1) % len(slots)]
 
     def _host_load(self, node: Node, cells: list[Any], stream: Any) -> list[Value]:
-        return [replicas.from_host(self._next_slot(stream))]
+        return self._made(node, [], [replicas.from_host(self._next_slot(stream))])
 
     def _host_store(self, node: Node, cells: list[Any], stream: Any) -> list[Value]:
         slot = self._next_slot(stream)
         slot[...] = replicas.to_host(cells[0].value, slot.dtype)
+        self._made(node, [cells[0].value], [cells[0].value])
         return []
 
     def _offsets(self, buffer: RemoteBuffer, offset: Value) -> list[int]:
@@ -248,11 +304,14 @@ class Machine:
     def _remote_load(self, node: Node, cells: list[Any], buffer: RemoteBuffer) -> list[Value]:
         offsets = self._offsets(buffer, cells[-1].value)
         entries = {offset: self._entry(buffer, offset) for offset in set(offsets)}
-        return [self._mix([entries[offset] for offset in offsets])]
+        loaded = self._mix([entries[offset] for offset in offsets])
+        return self._made(node, [*entries.values(), cells[-1].value], [loaded])
 
     def _remote_store(self, node: Node, cells: list[Any], buffer: RemoteBuffer) -> list[Value]:
         new, offsets = cells[0].value, self._offsets(buffer, cells[1].value)
         for offset in set(offsets):
             old = self._entry(buffer, offset)
-            self.remote[buffer, offset] = self._mix([new if o == offset else old for o in offsets])
+            stored = self._mix([new if o == offset else old for o in offsets])
+            read = [new] if stored is new else [new, old]
+            (self.remote[buffer, offset],) = self._made(node, [*read, cells[1].value], [stored])
         return []

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence
 
 from ipuverify._device.emulator import SdkError
 from ipuverify._device.emulator.ops import OPS, Spec
+from ipuverify._device.emulator.sites import Site
 
 from .context import _CONTEXT
 from .tensor import Tensor
@@ -22,6 +23,7 @@ class Node:
     attributes: dict[str, Any]
     ipu: int
     fragment: str
+    site: Site
     outputs: list[Tensor] = field(default_factory=list)
     after: Sequence[Node] = ()  # ordering beyond what the data implies
     in_place: bool = False  # the output aliases the first input, or all inputs of a view
@@ -59,7 +61,7 @@ def record(
 ) -> Node:
     """Add a node whose inputs have been checked and whose outputs are known."""
     graph = _CONTEXT.graph
-    node = Node(op, inputs, attributes, _CONTEXT.ipu_id, _CONTEXT._fragment)
+    node = Node(op, inputs, attributes, _CONTEXT.ipu_id, _CONTEXT._fragment, _CONTEXT._site())
     for spec in specs:
         node.outputs.append(Tensor._create(graph, spec, name or f"{op}_out", node))
     if not node.graphs:

@@ -57,10 +57,7 @@ class Weights:
             rows = collectives.to_shards(rows.reshape(len(rows), -1), shards, rotation)
         if t._entry is not None:
             rows = rows.reshape(t.replica_grouping.num_groups * shards, *t._entry[0].tensor_shape)
-        return Value(rows, tuple(group * shards + shard for group, shard in self._places(t)))
-
-    def _on_device(self, t: Variable) -> Value:
-        return self._machine.remote[t._entry] if t._entry else self._machine.resident[t].value
+        return Value(rows, tuple(group * shards + shard for group, shard in self._places(t)), t)
 
     def upload(self) -> None:
         machine = self._machine
@@ -99,7 +96,7 @@ class Weights:
         """Update the host's copies, each from the first members of each group."""
         self._machine.run_fragment("download")
         for t in self._variables:
-            value = self._on_device(t)
+            value = self._machine.value_of(t)
             if value is self._twins[t][1]:
                 continue
             firsts = {group: r for r, (group, _) in reversed(list(enumerate(self._places(t))))}
@@ -116,4 +113,4 @@ class Weights:
             return t._data.reshape(-1, *t.shape)[t.replica_grouping.assignment]
         stride = t.replica_grouping.const_rg.stride
         holders = [r - shard * stride for r, (_, shard) in enumerate(self._places(t))]
-        return self._whole(t, self._on_device(t), holders)
+        return self._whole(t, self._machine.value_of(t), holders)

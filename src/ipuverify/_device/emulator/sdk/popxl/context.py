@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ContextManager, Iterator
 
+from ipuverify._device.emulator.sites import Site, here
+
 if TYPE_CHECKING:
     from ._recording import Node
     from .graph import Graph
@@ -20,6 +22,7 @@ class Context:
         self._fragment = "run"  # or "upload" or "download": when weights go to or from the device
         # By graph and fragment: the last op recorded in sequence, and the unordered ones since.
         self._previous: dict[tuple[Graph, str], tuple[list[Node], list[Node]]] = {}
+        self._credited: Site | None = None  # set while building on behalf of an earlier line
         self.name_scopes: list[str] = []
         self.ipu_id = 0
         self.io_tile_set = False
@@ -49,6 +52,9 @@ class Context:
     @property
     def ir(self) -> Ir:
         return self.graph.ir
+
+    def _site(self) -> Site:
+        return self._credited or here(self.name_scopes)
 
     def _order(self, node: Node) -> None:
         """Make a new node wait for the ones that `in_sequence` puts before it."""

@@ -11,6 +11,7 @@ import numpy as np
 import popxl
 from ipuverify._device.emulator import SdkError, arithmetic, fp8
 from ipuverify._device.emulator.ops import Spec
+from ipuverify._device.emulator.sites import Site
 
 from . import dtypes
 from ._tensor import Tensor as Tensor
@@ -39,6 +40,8 @@ host_tensor_types = (np.ndarray, Iterable)
 
 class _Stored(Tensor):
     """A tensor that no op makes, so that its IPU may be unknown."""
+
+    _site: Site
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
         return super().copy_to_ipu(dst, src)
@@ -112,7 +115,7 @@ def variable(
         )
     spec = _spec(array.shape[grouped:], dtypes.dtype.as_dtype(array))
     t = Variable._create(graph, spec, name)
-    t._data, t._replica_grouping = array, grouping
+    t._data, t._replica_grouping, t._site = array, grouping, _CONTEXT._site()
     t._retrieval_mode = retrieval_mode or "one_per_group"
     return t
 
@@ -235,7 +238,7 @@ def constant(
         raise TypeError("Please explicitly set the data type of a float8 constant")
     array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
     t = Constant._create(graph, Spec(array.shape, dtypes.dtype.as_dtype(array).as_numpy()), name)
-    t._data, t._widened = array, arithmetic.widen(array[None])
+    t._data, t._widened, t._site = array, arithmetic.widen(array[None]), _CONTEXT._site()
     return t
 
 

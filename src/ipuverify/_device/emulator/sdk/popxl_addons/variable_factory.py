@@ -10,6 +10,7 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import popxl
 from popxl import ReplicaGrouping, Tensor
+from popxl.context import _CONTEXT
 from popxl.utils import to_numpy
 
 from .dot_tree import DotTree
@@ -58,6 +59,7 @@ class VariableFactory:
     ) -> None:
         self.data_iter, first = _draws(data_iter)
         self.name, self.by_ref = name, by_ref
+        self._site = _CONTEXT._site()  # its variables are known by the line that declares them
         self.dtype = dtype or popxl.dtype.as_dtype(first)
         self.replica_grouping = replica_grouping or popxl.gir().replica_grouping()
         self.replica_sharded = shard_over > 1
@@ -103,7 +105,8 @@ class VariableFactory:
     ) -> Tensor:
         name = name or self.name
         data = self._data(name, empty, memmap_dir, read_only_if_exists)
-        return popxl.variable(data, self.dtype, name, replica_grouping=self.replica_grouping)
+        with _CONTEXT._setting("_credited", self._site):
+            return popxl.variable(data, self.dtype, name, replica_grouping=self.replica_grouping)
 
     def create_remote_tensor(
         self,
@@ -119,7 +122,10 @@ class VariableFactory:
         create = (
             popxl.remote_replica_sharded_variable if buffer.meta_shape else popxl.remote_variable
         )
-        return create(data, buffer, entry, self.dtype, name, replica_grouping=self.replica_grouping)
+        with _CONTEXT._setting("_credited", self._site):
+            return create(
+                data, buffer, entry, self.dtype, name, replica_grouping=self.replica_grouping
+            )
 
 
 class NamedVariableFactories(DotTree[VariableFactory]):

@@ -199,7 +199,8 @@ def _differentiate(
         for node in reversed(forward._nodes):
             flows = any(t in backward.gradients for t in node.outputs)
             if flows and affected.intersection(node.inputs):
-                with _CONTEXT._setting("ipu_id", node.ipu):
+                site = node.site._replace(gradient=True)
+                with _CONTEXT._setting("ipu_id", node.ipu), _CONTEXT._setting("_credited", site):
                     for t, gradient in backward.through(node):
                         if gradient is not None and t in affected:
                             backward.add(t, gradient)

@@ -1,0 +1,85 @@
+"""Keeping every tensor that a program makes on the emulator, for `locate` to read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Iterator
+
+from ipuverify._errors import UsageError
+
+from .. import CAPTURE_VARIABLE, activate
+from .folder import DEFAULT_GIGABYTES, create
+from .reader import Capture
+from .tensors import (
+    CapturedRun,
+    CapturedTensor,
+    PathStep,
+    SourceLine,
+    StoredRow,
+    TensorOrigin,
+    TensorRole,
+)
+from .writer import CaptureWriter
+
+__all__ = [
+    "Capture",
+    "CaptureWriter",
+    "CapturedRun",
+    "CapturedTensor",
+    "PathStep",
+    "SourceLine",
+    "StoredRow",
+    "TensorOrigin",
+    "TensorRole",
+    "capture",
+    "current_writer",
+]
+
+_writers: list[CaptureWriter] = []  # the innermost capture last
+if os.environ.get(CAPTURE_VARIABLE):
+    _writers.append(CaptureWriter(Path(os.environ[CAPTURE_VARIABLE])))
+
+
+def is_on() -> bool:
+    return bool(_writers)
+
+
+def current_writer() -> CaptureWriter | None:
+    """Where a run that starts now keeps its tensors, if anywhere."""
+    if not _writers or _writers[-1].stopped:
+        return None
+    if _writers[-1].process != os.getpid():  # a forked child writes a part of its own
+        _writers[-1] = CaptureWriter(_writers[-1].folder)
+    return _writers[-1]
+
+
+@contextlib.contextmanager
+def capture(
+    folder: str | os.PathLike[str] | None = None, *, max_gigabytes: float = DEFAULT_GIGABYTES
+) -> Iterator[Capture]:
+    """Keep every tensor of the popxl sessions that run in this block, for `ipuverify.locate`.
+
+    From here on, `import popxl` finds the emulator. Without a `folder`, the tensors go to a
+    temporary one that lasts as long as the result. An earlier capture in `folder` is replaced.
+    Past `max_gigabytes` the program goes on, with a warning, and the capture is incomplete.
+    """
+    try:
+        activate()
+    except RuntimeError as error:
+        raise UsageError(str(error)) from None
+    path = tempfile.mkdtemp(prefix="ipuverify-capture-") if folder is None else folder
+    captured = Capture(create(path, max_gigabytes))
+    if folder is None:
+        weakref.finalize(captured, shutil.rmtree, path, ignore_errors=True)
+    captured._growing = True
+    _writers.append(CaptureWriter(captured.folder))
+    try:
+        yield captured
+    finally:
+        _writers.pop()
+        captured._growing = False
