@@ -6,9 +6,10 @@ from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits, Tolerances
 from ipuverify._budget.tracing import trace
-from ipuverify._budget.verdict import Verdict, VerdictStatus, describe, severity
+from ipuverify._budget.verdict import BUDGETS_VERSION, Verdict, VerdictStatus, describe, severity
 
 __all__ = [
+    "BUDGETS_VERSION",
     "Budget",
     "Limits",
     "Lowering",

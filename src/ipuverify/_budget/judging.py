@@ -101,6 +101,8 @@ class _Judgement:
             bound=bound,
             elements=shares.size,
             outside=outside,
+            unjudged=int(np.count_nonzero(self._unjudged())),
+            sharpness=self._sharpness(),
             worst_index=worst,
             headroom=HALF.largest / self.history.half_peak if self.history.half_peak else None,
             reduction=self.history.reduction,
@@ -135,10 +137,17 @@ class _Judgement:
             f"all {self.size.size} elements match, using {used:.0%} of the budget"
         ]
 
+    def _unjudged(self) -> Array:
+        typical = np.sqrt(np.square(np.atleast_1d(self.magnitude)).mean(-1, keepdims=True))
+        return self.allowed > _VAGUE * np.maximum(self.magnitude, typical)
+
+    def _sharpness(self) -> float | None:
+        least = (self.allowed / self.magnitude).min(initial=np.inf, where=self.magnitude > 0)
+        return float(least) if np.isfinite(least) else None
+
     def _vague(self) -> bool:
         """Whether most elements that may err could be wrong unnoticed."""
-        typical = np.sqrt(np.square(np.atleast_1d(self.magnitude)).mean(-1, keepdims=True))
-        vague = self.allowed > _VAGUE * np.maximum(self.magnitude, typical)
+        vague = self._unjudged()
         telling = (self.allowed > 0) | (self.magnitude > 0)
         return bool(2 * np.count_nonzero(vague) > np.count_nonzero(telling))
 

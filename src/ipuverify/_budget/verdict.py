@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-_FIGURES = "used rms rel_rms max_abs max_rel max_ulp rtol atol outside headroom reduction bound"
+# Raised whenever budgets change size, since shares of different versions cannot be compared.
+BUDGETS_VERSION = 2
+
+_FIGURES = """used rms rel_rms max_abs max_rel max_ulp rtol atol outside unjudged sharpness headroom
+    reduction bound"""
 
 
 class VerdictStatus(StrEnum):
@@ -32,6 +36,9 @@ class Verdict:
         bound: "exact", "statistical", or "worst-case" where operands repeat.
         elements: how many were compared.
         outside: how many are outside their own budget.
+        unjudged: how many could be wrong unnoticed, for an overflow or for too wide a budget.
+        sharpness: about the smallest gain error that would have failed: 0.002 stands for 0.2%.
+            It is 0 if the result must be exact, and None if no gain would have failed.
         worst_index: of the element that used most of its budget.
         rms: the root mean square of error / budgeted standard deviation.
         rel_rms: the error's root mean square over the expected values'.
@@ -47,6 +54,8 @@ class Verdict:
     bound: str = "exact"
     elements: int = 0
     outside: int = 0
+    unjudged: int = 0
+    sharpness: float | None = None
     worst_index: tuple[int, ...] | None = None
     rms: float | None = None
     rel_rms: float | None = None
