@@ -70,3 +70,49 @@ def test_a_ceiling_holds_whatever_the_budget_allows(tmp_path, k):
     x, options = k.normal(64), {"tolerances": tmp_path / "table.toml"}
     assert compare(x.exp(), torch.exp, x, **options).ok
     assert compare(x.exp(), torch.exp, x, op="exp", **options).failed == ["ceiling"]
+
+
+MEASURED = """
+[[row]]
+target = "ipu_hw"
+chip = "ipu21"
+sdk = "3.4.0 (69d9d03fd8) [x]"
+pass_roundings = 2
+roundoff_bias = 9
+measured = "a probe"
+reason = "its figures"
+"""
+ON_C600 = CASE | {"target": "ipu_hw", "chip": "IPU21", "sdk": "3.4.0 (69d9d03fd8) [x]"}
+
+
+def test_a_measured_row_tightens_and_never_loosens(tmp_path):
+    table = load(tmp_path, MEASURED)
+    assert table.limits(**ON_C600) == Limits(function_error=6.2, pass_roundings=2, roundoff_bias=2)
+    assert table.calibration(**ON_C600) == "a probe"
+
+
+@pytest.mark.parametrize(
+    "other", [{"chip": "ipu2"}, {"sdk": "3.4.0"}, {"chip": None}, {"target": "ipu_model"}]
+)
+def test_a_row_for_one_device_does_not_apply_to_another(tmp_path, other):
+    table, case = load(tmp_path, MEASURED), ON_C600 | other
+    assert table.limits(**case) == Tolerances.load().limits(**case)
+    assert table.calibration(**case) is None
+
+
+def test_a_users_own_row_overrides_a_measured_one(tmp_path):
+    table = load(tmp_path, ROW + "pass_roundings = 8\n" + MEASURED)
+    assert table.limits(**ON_C600).pass_roundings == 8
+
+
+@pytest.mark.parametrize(
+    "old, new, words",
+    [
+        ('chip = "ipu21"', "", "needs a chip"),
+        ("ipu21", "ipu*", "in full"),
+        ('"a probe"', "1", "words"),
+    ],
+)
+def test_a_measured_row_names_its_device_and_its_source(tmp_path, old, new, words):
+    with pytest.raises(UsageError, match=words):
+        load(tmp_path, MEASURED.replace(old, new))

@@ -1,4 +1,4 @@
-"""The tolerance table: limits for the checks, by op, dtype, partials and target."""
+"""The tolerance table: limits for the checks, by op, dtype, partials, target and device."""
 
 import functools
 import math
@@ -19,7 +19,11 @@ _SELECTORS: dict[str, tuple[str, ...]] = {
     "dtype": ("float32", "float16", "bfloat16", "int32", "uint32", "bool"),
     "partials": ("float32", "float16"),
     "target": ("emulator", "torch", "ipu_hw", "ipu_model"),
+    "chip": (),
+    "sdk": (),
 }
+# What was measured on one device says nothing of another, so these are names and not patterns.
+_DEVICE = ("chip", "sdk")
 
 
 @dataclass(frozen=True)
@@ -43,15 +47,39 @@ _LIMITS = tuple(field.name for field in fields(Limits))
 _MAY_BE_ZERO = ("roundoff_bias", "function_error", "rtol", "atol")
 
 
+class Device(NamedTuple):
+    chip: str | None = None
+    sdk: str | None = None
+
+
 class _Row(NamedTuple):
+    """`measured` says which probe the limits come from."""
+
     selectors: dict[str, str]
     limits: dict[str, float]
+    measured: str | None = None
+
+    def matches(self, case: Mapping[str, str | None]) -> bool:
+        for key, wanted in self.selectors.items():
+            given = (case.get(key) or "").strip().lower()
+            if not (given == wanted if key in _DEVICE else fnmatchcase(given, wanted)):
+                return False
+        return True
+
+    def over(self, limits: Limits) -> Limits:
+        """A measured row only ever tightens."""
+        values = dict(self.limits)
+        if self.measured is not None:
+            for name, before in limits.as_dict().items():
+                if name in values and before is not None:
+                    values[name] = min(values[name], before)
+        return replace(limits, **values)
 
 
 @dataclass(frozen=True)
 class Tolerances:
-    """Rows in the order in which they apply: the packaged ones, then a user's, and within each
-    the more specific later.
+    """Rows in the order in which they apply: the packaged ones, then a probe's, then a user's own,
+    and within each the more specific later.
     """
 
     rows: tuple[_Row, ...]
@@ -60,13 +88,27 @@ class Tolerances:
     def load(cls, path: str | PathLike[str] | None = None) -> Self:
         return cls(_packaged() + (() if path is None else _read(Path(path))))
 
-    def limits(self, **case: str) -> Limits:
-        """Takes `op`, `dtype`, `partials` and `target`."""
+    def limits(self, **case: str | None) -> Limits:
+        """Takes `op`, `dtype`, `partials` and `target`, and any `chip` and `sdk`."""
         limits = Limits()
-        for selectors, values in self.rows:
-            if all(fnmatchcase(case[key].lower(), wanted) for key, wanted in selectors.items()):
-                limits = replace(limits, **values)
+        for row in self.rows:
+            if row.matches(case):
+                limits = row.over(limits)
         return limits
+
+    def calibration(self, **case: str | None) -> str | None:
+        """The measurements that a case's limits rest on, in words. Takes what `limits` takes."""
+        sources = (row.measured for row in self.rows if row.measured and row.matches(case))
+        return "; ".join(dict.fromkeys(sources)) or None
+
+    def devices(self, target: str) -> list[Device]:
+        """Those that have rows of their own for this target."""
+        named = (
+            Device(*map(row.selectors.get, _DEVICE))
+            for row in self.rows
+            if fnmatchcase(target, row.selectors.get("target", "*"))
+        )
+        return [device for device in dict.fromkeys(named) if any(device)]
 
     def unused(self, ops: Collection[str]) -> list[str]:
         """The rows' `op` patterns that match none of `ops`, perhaps for a typing error."""
@@ -90,11 +132,11 @@ def _read(path: Path) -> tuple[_Row, ...]:
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
         row = _row(entry, f"{path}, row {number}")
         for earlier, other in enumerate(rows[1:], 1):
-            if other.selectors == row.selectors:
+            if other.selectors == row.selectors and bool(other.measured) == bool(row.measured):
                 which = ", ".join(f"{key} = {value!r}" for key, value in row.selectors.items())
                 raise UsageError(f"{path}, row {number} is a duplicate of row {earlier} ({which})")
         rows.append(row)
-    return tuple(sorted(rows, key=lambda row: len(row.selectors)))
+    return tuple(sorted(rows, key=lambda row: (not row.measured, len(row.selectors))))
 
 
 def _known(entry: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
@@ -111,7 +153,7 @@ def _known(entry: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
 
 
 def _row(entry: Any, where: str) -> _Row:
-    entry = _known(entry, (*_SELECTORS, *_LIMITS, "reason"), where)
+    entry = _known(entry, (*_SELECTORS, *_LIMITS, "reason", "measured"), where)
     selectors = {}
     for key in (key for key in _SELECTORS if key in entry):
         pattern, choices = str(entry[key]).strip().lower(), _SELECTORS[key]
@@ -119,6 +161,8 @@ def _row(entry: Any, where: str) -> _Row:
             raise UsageError(f"{where}: {key} must be a name in quotes, not {entry[key]!r}")
         if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
             raise UsageError(f"{where}: {key} is {entry[key]!r}; use one of {', '.join(choices)}")
+        if key in _DEVICE and "*" in pattern:
+            raise UsageError(f"{where}: {key} is {entry[key]!r}; give it in full, or leave it out")
         if pattern != "*":
             selectors[key] = pattern
     limits = _limits(entry, where)
@@ -126,7 +170,20 @@ def _row(entry: Any, where: str) -> _Row:
         raise UsageError(f"{where} sets no limit; use {', '.join(_LIMITS)}")
     if not isinstance(entry.get("reason"), str) or not entry["reason"].strip():
         raise UsageError(f"{where} needs a reason for departing from the default")
-    return _Row(selectors, limits)
+    return _Row(selectors, limits, _measured(entry, selectors, where))
+
+
+def _measured(entry: Mapping[str, Any], selectors: Mapping[str, str], where: str) -> str | None:
+    if "measured" not in entry:
+        return None
+    if not isinstance(entry["measured"], str) or not entry["measured"].strip():
+        raise UsageError(f"{where}: measured must be words in quotes, not {entry['measured']!r}")
+    on_hardware = fnmatchcase("ipu_hw", selectors.get("target", "*"))
+    if on_hardware and not selectors.keys() >= set(_DEVICE):
+        raise UsageError(
+            f"{where} is measured and applies to ipu_hw, so it needs a chip and an sdk"
+        )
+    return entry["measured"].strip()
 
 
 def _limits(entry: Mapping[str, Any], where: str) -> dict[str, float]:

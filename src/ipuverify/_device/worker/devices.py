@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from ipuverify._errors import DeviceError
+from ipuverify._errors import DeviceError, Unsupported
 
 patience = 0.0
 """Seconds to wait. Only the worker sets it: nobody else holds an in-process emulator's IPUs."""
@@ -20,6 +20,9 @@ def acquire(ipus: int) -> Any:
     """An attached `popart.DeviceInfo`. A slow attempt is never cut short."""
     import popart
 
+    # `tryAcquireAvailableDevice` gives None both for a busy device and for one that is not there.
+    if not popart.DeviceManager().enumerateDevices(numIpus=ipus):
+        raise Unsupported(f"needs {ipus} IPUs, and the host has no device of that size")
     deadline = time.monotonic() + patience
     while (device := popart.DeviceManager().tryAcquireAvailableDevice(ipus)) is None:
         if time.monotonic() >= deadline:

@@ -14,7 +14,7 @@ from popxl_addons.patterns import apply_pre_alias_patterns
 
 from ipuverify._device.calling import call_with, load_builder
 from ipuverify._device.worker.devices import acquire
-from ipuverify._device.worker.program import Arrays, Compiled, Program, same_bits
+from ipuverify._device.worker.program import Arrays, Compiled, Program, compiling, same_bits
 from ipuverify._errors import UsageError
 
 
@@ -35,7 +35,8 @@ class PopxlProgram(Compiled):
         with ir.main_graph, popxl.in_sequence():
             self._build(program)
         apply_pre_alias_patterns(ir, level="default")
-        self._session = popxl.Session(ir, device, weights_to_host_on_exit=False)
+        with compiling():
+            self._session = popxl.Session(ir, device, weights_to_host_on_exit=False)
         self.ipus = self._session._get_ipu_count()
         self._on_hardware = device == "ipu_hw"
         self._attachment = contextlib.ExitStack()

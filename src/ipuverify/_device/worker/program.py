@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from dataclasses import dataclass
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, Iterator, Tuple
 
 import numpy as np
 
 from ipuverify._device.calling import load_builder
+from ipuverify._errors import Unsupported
 
 Arrays = Dict[str, np.ndarray]
 Packed = Dict[str, Tuple[str, Tuple[int, ...], bytes]]
@@ -16,6 +18,7 @@ Packed = Dict[str, Tuple[str, Tuple[int, ...], bytes]]
 COMPILERS = {
     "popxl": "ipuverify._device.worker.popxl_program:PopxlProgram",
     "poprt": "ipuverify._device.worker.onnx_program:OnnxProgram",
+    "onnx": "ipuverify._device.worker.onnx_file:OnnxFile",
 }
 
 
@@ -74,6 +77,27 @@ class Compiled(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Gives the device back."""
+
+
+class Refused(Unsupported):
+    """The SDK's compiler would not take this program. The message is the compiler's own."""
+
+
+_IN_COMPILER = "ipuverify_in_compiler"
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Goes round a call of the SDK's compiler, so that its errors can be told from a builder's."""
+    try:
+        yield
+    except Exception as error:
+        setattr(error, _IN_COMPILER, True)
+        raise
+
+
+def is_compilers(error: Exception) -> bool:
+    return hasattr(error, _IN_COMPILER)
 
 
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
