@@ -61,6 +61,19 @@ def get_seed() -> int | None:
     return _chosen_seed[0] if _chosen_seed else whole_number_setting(SEED_VARIABLE)
 
 
+_runs = 0
+
+
+def count_run() -> None:
+    global _runs
+    _runs += 1
+
+
+def runs_so_far() -> int:
+    """How many times this process has run an emulated session of any kind."""
+    return _runs
+
+
 def activate() -> None:
     """Make `import popxl` find the emulator in this process."""
     for name in ("popxl", "popart"):

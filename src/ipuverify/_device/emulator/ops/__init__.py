@@ -1,6 +1,15 @@
 """Every op that the emulator computes. Importing this package fills `OPS`."""
 
-from . import collectives, contractions, elementwise, movement, normalisation, sampling, updates
+from . import (
+    collectives,
+    contractions,
+    elementwise,
+    movement,
+    normalisation,
+    rotary,
+    sampling,
+    updates,
+)
 from .table import OPS, Call, Op, Spec
 
 __all__ = [
@@ -13,6 +22,7 @@ __all__ = [
     "elementwise",
     "movement",
     "normalisation",
+    "rotary",
     "sampling",
     "updates",
 ]

@@ -10,7 +10,14 @@ from typing import Any, Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipuverify._device.emulator import SdkError, arithmetic, capturing, get_seed, replicas
+from ipuverify._device.emulator import (
+    SdkError,
+    arithmetic,
+    capturing,
+    count_run,
+    get_seed,
+    replicas,
+)
 from ipuverify._device.emulator.arithmetic import Fpu
 from ipuverify._device.emulator.ops import OPS, Call, Spec
 from ipuverify._device.emulator.replicas import Value
@@ -102,6 +109,7 @@ class Machine:
 
     def run(self, streams: Mapping[Any, np.ndarray]) -> None:
         """Run the main graph. Each stream's array has the shape (transfers, replicas, ...)."""
+        count_run()
         seed = get_seed()
         noise = np.random.default_rng((seed or 0) % 2**64) if self._stochastic else None
         self.reseed(seed)

@@ -87,6 +87,11 @@ class Tensor:
         graph._tensors[self._name] = self
         return self
 
+    @classmethod
+    def _from_pb_tensor(cls, pb_tensor: Tensor) -> Tensor:
+        """The output of a C++ op's stand-in is a tensor already."""
+        return pb_tensor
+
     @property
     def _pb_tensor(self) -> Any:
         info = SimpleNamespace(

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from .ir import Ir
 
 
+class OpSettings:
+    """What the Python side of a C++ op hands to its binding."""
+
+
 class Context:
     def __init__(self) -> None:
         self._reset()
@@ -55,6 +59,12 @@ class Context:
 
     def _site(self) -> Site:
         return self._credited or here(self.name_scopes)
+
+    def _get_op_settings(self, name: str) -> OpSettings:
+        return OpSettings()
+
+    def _op_created(self, op: object) -> None:
+        """The ops of a C++ op's stand-in are in order already."""
 
     def _order(self, node: Node) -> None:
         """Make a new node wait for the ones that `in_sequence` puts before it."""

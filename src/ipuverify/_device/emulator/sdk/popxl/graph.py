@@ -100,6 +100,8 @@ class Graph:
         name = "/".join((*_CONTEXT.name_scopes, name or "t"))
         return f"{name}__t{next(self._ir._counter)}" if name in self._tensors else name
 
+    _create_tensor_id = _new_name
+
     def __contains__(self, value: object) -> bool:
         if not isinstance(value, Tensor):
             raise TypeError(f"Value must be of type popxl.Tensor, not {type(value)}.")

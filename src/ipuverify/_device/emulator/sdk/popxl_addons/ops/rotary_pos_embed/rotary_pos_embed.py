@@ -6,14 +6,21 @@ from typing import Any
 
 import numpy as np
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor
+from popxl._recording import emit
+
+
+def _wide_enough(x: np.ndarray, scalar: float) -> np.ndarray:
+    """`x` in the dtype in which the SDK's numpy 1 combines it with `scalar`. numpy 2 keeps x's."""
+    return x.astype(np.promote_types(x.dtype, np.min_scalar_type(scalar)))
 
 
 def trig_tables(
     seq_len: int, rotary_dim: int, base: int = 10000, np_dtype: Any = "float32"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sine and cosine of each position and pair, computed in `np_dtype`."""
-    rates = base ** -(np.arange(0, rotary_dim, 2, dtype=np_dtype) / rotary_dim)
+    """The sine and cosine of each position and pair. A large `base` widens `np_dtype`."""
+    exponents = _wide_enough(np.arange(0, rotary_dim, 2, dtype=np_dtype), rotary_dim) / rotary_dim
+    rates = base ** -_wide_enough(exponents, base)
     angles = np.arange(seq_len, dtype=np_dtype)[:, None] * rates
     return np.sin(angles), np.cos(angles)
 
@@ -28,8 +35,6 @@ def trig_table_constants(
 def rotary_pos_embed(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None) -> Tensor:
     """`t` is (batch, position, head, feature). Features from `rotary_dim` on are left alone."""
     assert t.rank == 4
+    sin, cos = (x.reshape((1, *x.shape)) if x.rank == 2 else x for x in (sin, cos))
     width = rotary_dim or t.shape[3]
-    sin, cos = (x.detach().reshape((-1, x.shape[-2], 1, x.shape[-1], 1)) for x in (sin, cos))
-    a, b = ops.split(t[:, :, :, :width].reshape((*t.shape[:3], -1, 2)), 2, 4)
-    turned = ops.concat([a * cos - b * sin, b * cos + a * sin], 4).reshape((*t.shape[:3], width))
-    return turned if width == t.shape[3] else ops.concat([turned, t[:, :, :, width:]], 3)
+    return emit("rotary", t, sin, cos, name="t_rotated", width=width, layout="pairs")
