@@ -14,7 +14,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Callable, Mapping
 
 from ._recording import emit
-from .context import OpSettings, gcg
+from .context import _OpSettings, gcg
 from .tensor import Tensor
 
 # Graphcore has two ops called RotaryPosEmbedOp. They are told apart by a digest of the source that
@@ -87,14 +87,14 @@ class _CppClass:
         inputs: Mapping[int, str],
         outputs: Mapping[int, str],
         *arguments: Any,
-        settings: OpSettings | None = None,
+        settings: _OpSettings | None = None,
         **keywords: Any,
     ) -> _CreatedOp:
         """Call the stand-in with the input tensors, and then the op's own arguments."""
         stand_in = self._binding._stand_in(self._name)
         slots = range(max(inputs, default=-1) + 1)
         tensors = [gcg().get_tensor(inputs[i]) if i in inputs else None for i in slots]
-        own = [value for value in arguments if not isinstance(value, OpSettings)]
+        own = [value for value in arguments if not isinstance(value, _OpSettings)]
         result = stand_in(*tensors, *own, **keywords)
         made = (
             []

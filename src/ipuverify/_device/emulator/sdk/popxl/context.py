@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .ir import Ir
 
 
-class OpSettings:
+class _OpSettings:
     """What the Python side of a C++ op hands to its binding."""
 
 
@@ -60,8 +60,8 @@ class Context:
     def _site(self) -> Site:
         return self._credited or here(self.name_scopes)
 
-    def _get_op_settings(self, name: str) -> OpSettings:
-        return OpSettings()
+    def _get_op_settings(self, name: str) -> _OpSettings:
+        return _OpSettings()
 
     def _op_created(self, op: object) -> None:
         """The ops of a C++ op's stand-in are in order already."""
