@@ -1,13 +1,15 @@
-"""A residual, a norm and an MLP together. Weights are [out, in]."""
+"""Residuals and norms around an MLP, and a whole decoder layer. Weights are [out, in]."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, relu, silu
 
+from ipuverify.references.attention import attention
 from ipuverify.references.mlp import gated_mlp
-from ipuverify.references.norms import layer_norm, rms_norm
+from ipuverify.references.norms import Norm, layer_norm, rms_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gated_silu": silu,
@@ -18,10 +20,32 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def llama_block(
-    x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, down: Tensor, eps: float
+    x: Tensor,
+    gain: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    eps: float,
+    norm: Norm = rms_norm,
 ) -> Tensor:
     """y = x + mlp(rms_norm(x))"""
-    return x + gated_mlp(rms_norm(x, gain, eps), gate, up, down)
+    return x + gated_mlp(norm(x, gain, eps), gate, up, down)
+
+
+def llama_layer(
+    x: Tensor,
+    attention_gain: Tensor,
+    gain: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    eps: float,
+    norm: Norm = rms_norm,
+    **heads: Any,
+) -> Tensor:
+    """y = llama_block(x + attention(rms_norm(x))). `heads` are the arguments of `attention`."""
+    middle = x + attention(norm(x, attention_gain, eps), eps=eps, norm=norm, **heads)
+    return llama_block(middle, gain, gate, up, down, eps, norm)
 
 
 def fused_layer_norm_mlp(

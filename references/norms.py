@@ -1,7 +1,12 @@
 """Norms over the last dimension."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+# Takes x, a gain and epsilon.
+Norm = Callable[[Tensor, Tensor, float], Tensor]
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -21,6 +21,22 @@ def test_sharding_does_not_change_the_mlp(verify, case):
     verify(case)
 
 
+MLPS = {"tokens": sizes(6), "intermediate": multiples("shards"), "hidden": sizes(64)}
+
+
+@pytest.mark.layer("gated_mlp")
+@pytest.mark.rows(partials="float32")
+@given(case=cases(meshes(), **MLPS, activation=st.sampled_from(["gelu", "gelu_tanh"])))
+def test_either_gelu_can_gate_the_mlp(verify, case):
+    verify(case)
+
+
+@pytest.mark.layer("plain_mlp")
+@given(case=cases(meshes(), **MLPS, activation=st.sampled_from(["gelu", "gelu_tanh", "relu"])))
+def test_sharding_does_not_change_an_mlp_with_biases(verify, case):
+    verify(case)
+
+
 @pytest.mark.layer("row_parallel_linear")
 @given(case=cases(shards=1, tokens=sizes(12), intermediate=sizes(4096), hidden=sizes(48)))
 def test_a_long_matmul_by_itself(verify, case):

@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ipuverify._device.calling import call_with, parameters
+from ipuverify._device.calling import call_with
+from ipuverify._layers.attention import ATTENTION
 from ipuverify._layers.blocks import LLAMA_BLOCK
 from ipuverify._layers.mlp import GATED_MLP
 from ipuverify._layers.norms import DISTRIBUTED_LAYER_NORM, LAYER_NORM, RMS_NORM
 from ipuverify._spec.layer import Layer, Operand
 from ipuverify.references.training import gradients
+
+_SIZES = ("tokens", "hidden", "intermediate", "heads", "kv_heads", "head_size")
 
 
 def gradient_of(layer: Layer) -> Layer:
@@ -22,8 +25,10 @@ def gradient_of(layer: Layer) -> Layer:
         return {**given, "dy": replace(given["x"], peak=lambda top: 1.0)}
 
     def reference(x: Tensor, dy: Tensor, weights: dict[str, Tensor], **values: Any) -> Any:
-        params = {name: values[name] for name in parameters(forward).keys() - {"x", *weights}}
-        return gradients(forward, dy, {"x": x, **weights}, **params)
+        def layer_of(**leaves: Tensor) -> Tensor:
+            return call_with(forward, values | leaves)
+
+        return gradients(layer_of, dy, {"x": x, **weights})
 
     def lowering(**values: Any) -> dict[str, Any]:
         """The sum over rows that gives a weight's gradient is split over data-parallel groups."""
@@ -33,7 +38,7 @@ def gradient_of(layer: Layer) -> Layer:
         return options | {"shards": (*counts, values.get("data_parallel", 1))}
 
     # Where an operand lies does not depend on the sizes.
-    placed = call_with(layer.operands, {"tokens": 1, "hidden": 1, "intermediate": 1})
+    placed = call_with(layer.operands, dict.fromkeys(_SIZES, 1))
     return replace(
         layer,
         name=f"{layer.name}_gradient",
@@ -51,3 +56,4 @@ RMS_NORM_GRADIENT = gradient_of(RMS_NORM)
 LAYER_NORM_GRADIENT = gradient_of(LAYER_NORM)
 DISTRIBUTED_LAYER_NORM_GRADIENT = gradient_of(DISTRIBUTED_LAYER_NORM)
 LLAMA_BLOCK_GRADIENT = gradient_of(LLAMA_BLOCK)
+ATTENTION_GRADIENT = gradient_of(ATTENTION)

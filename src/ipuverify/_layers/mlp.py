@@ -1,11 +1,13 @@
-"""The tensor-parallel gated MLP, and a row-parallel linear layer with a bias."""
+"""The tensor-parallel MLPs, gated and plain, and a row-parallel linear layer with a bias."""
+
+from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from ipuverify._spec.layer import Layer, Operand, Stage, token_rows
 from ipuverify._spec.placement import Split
-from ipuverify.references.mlp import biased_linear, gated_mlp
+from ipuverify.references.mlp import ACTIVATIONS, biased_linear, gated_mlp, plain_mlp
 
 COLUMNS = Split("data_parallel", "shards")
 PER_SHARD = Split("shards", "data_parallel", stacked=1)
@@ -34,10 +36,18 @@ def partial_sums(product: Tensor, down: Tensor, shards: int) -> Tensor:
     return left @ down.unflatten(1, (shards, -1)).permute(1, 2, 0)
 
 
+def _lowering(shards: int = 1, activation: str = "silu") -> dict[str, Any]:
+    return {"shards": shards, "gelu": "ipu_half" if activation == "gelu_tanh" else "exact"}
+
+
 MLP_STAGES = (
     Stage("gate_proj", lambda x, gate: linear(x, gate), COLUMNS),
     Stage("up_proj", lambda x, up: linear(x, up), COLUMNS),
-    Stage("activated", lambda gate_proj: silu(gate_proj), COLUMNS),
+    Stage(
+        "activated",
+        lambda gate_proj, activation="silu": ACTIVATIONS[activation](gate_proj),
+        COLUMNS,
+    ),
     Stage("product", lambda activated, up_proj: activated * up_proj, COLUMNS),
     Stage("partial", partial_sums, PER_SHARD),
     Stage("y", lambda partial: partial.sum(0), summed=True),
@@ -53,7 +63,41 @@ GATED_MLP = Layer(
         "torch": "ipuverify._layers.eager.layers:gated_mlp",
     },
     partials=("float32", "float16"),
+    lowering=_lowering,
     stages=MLP_STAGES,
+)
+
+
+def _plain_operands(
+    tokens: int, hidden: int, intermediate: int, data_parallel: int = 1
+) -> dict[str, Operand]:
+    weights = mlp_weights(hidden, intermediate)
+    return {
+        "x": token_rows(tokens, hidden, data_parallel, peak=lambda top: top / 64),
+        "up": weights["up"],
+        "up_bias": Operand((intermediate,), "bias", Split("shards")),
+        "down": weights["down"],
+        "down_bias": Operand((hidden,), "bias"),
+    }
+
+
+PLAIN_MLP = Layer(
+    "plain_mlp",
+    reference=plain_mlp,
+    operands=_plain_operands,
+    graphs={
+        "popxl": "ipuverify._device.graphs.mlp:plain_mlp",
+        "poprt": "ipuverify._device.graphs.poprt.layers:plain_mlp",
+        "torch": "ipuverify._layers.eager.layers:plain_mlp",
+    },
+    partials=("float32", "float16"),
+    lowering=_lowering,
+    stages=(
+        Stage("up_proj", lambda x, up, up_bias: biased_linear(x, up, up_bias), COLUMNS),
+        Stage("product", lambda up_proj, activation: ACTIVATIONS[activation](up_proj), COLUMNS),
+        Stage("partial", partial_sums, PER_SHARD),
+        Stage("y", lambda partial, down_bias: partial.sum(0) + down_bias, summed=True),
+    ),
 )
 
 

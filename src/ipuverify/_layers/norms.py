@@ -8,16 +8,16 @@ from torch import Tensor
 from ipuverify._spec.layer import Layer, Operand, Stage, token_rows
 from ipuverify._spec.placement import Split
 from ipuverify.references import poprt
-from ipuverify.references.norms import gemma_norm, layer_norm, rms_norm
+from ipuverify.references.norms import Norm, gemma_norm, layer_norm, rms_norm
 
 
 def rms_operands(tokens: int, hidden: int, data_parallel: int = 1) -> dict[str, Operand]:
     return {"x": token_rows(tokens, hidden, data_parallel), "gain": Operand((hidden,), "gain")}
 
 
-def _rms_norm(x: Tensor, gain: Tensor, eps: float, frontend: str) -> Tensor:
+def rms_norm_of(frontend: str) -> Norm:
     """PopRT models round in other places than Llama does, and so have their own reference."""
-    return (poprt.rms_norm if frontend == "poprt" else rms_norm)(x, gain, eps)
+    return poprt.rms_norm if frontend == "poprt" else rms_norm
 
 
 def _normed(x: Tensor, mean_square: Tensor, eps: float, frontend: str) -> Tensor:
@@ -34,7 +34,7 @@ RMS_STAGES = (
 
 RMS_NORM = Layer(
     "rms_norm",
-    reference=_rms_norm,
+    reference=lambda x, gain, eps, frontend: rms_norm_of(frontend)(x, gain, eps),
     operands=rms_operands,
     graphs={
         "popxl": "ipuverify._device.graphs.norms:rms_norm",

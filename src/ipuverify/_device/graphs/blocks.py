@@ -1,11 +1,16 @@
-"""A residual, an RMS norm and a gated MLP, under 1D or 2D tensor parallelism and RTS."""
+"""Llama's MLP block, under 1D or 2D tensor parallelism and RTS, and its whole decoder layer."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import popxl
 
+from ipuverify._device.calling import call_with
+from ipuverify._device.graphs.attention import Attention, rotary_inputs
+from ipuverify._device.graphs.heads import Heads
 from ipuverify._device.graphs.mlp import GatedMLP
-from ipuverify._device.graphs.modules import Call, LayerModule
+from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
 from ipuverify._device.graphs.weights import Built
 from ipuverify._device.worker.program import Arrays
@@ -24,8 +29,7 @@ class Block(LayerModule):
         return (x + mlp, normed, mlp, *stages)
 
     def mapping(self, weights: Arrays) -> Arrays:
-        parts = {"norm": self.norm.mapping(weights), "mlp": self.mlp.mapping(weights)}
-        return {f"{part}.{name}": data for part in parts for name, data in parts[part].items()}
+        return nested(norm=self.norm.mapping(weights), mlp=self.mlp.mapping(weights))
 
 
 def llama_block(
@@ -42,3 +46,31 @@ def llama_block(
     mlp = GatedMLP(hidden, intermediate, shards, hidden_shards)
     block = Block(RMSNorm(eps, hidden_shards), mlp)
     return Call(block, x, shard_over).run(dy, shards * hidden_shards)
+
+
+class DecoderLayer(LayerModule):
+    STAGES = ("y", "norm", "mlp", "attention_norm", "attention", "middle")
+
+    def __init__(self, norm: RMSNorm, attention: Attention, block: Block) -> None:
+        super().__init__()
+        self.norm, self.attention, self.block = norm, attention, block
+
+    def build(self, x: popxl.Tensor, *tables: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        normed = self.norm(x)[0]
+        attended = self.attention(normed, *tables)[0]
+        middle = x + attended
+        return (*self.block(middle)[:3], normed, attended, middle)
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        return nested(
+            norm=self.norm.mapping({"gain": weights["attention_gain"]}),
+            attention=self.attention.mapping(weights),
+            block=self.block.mapping(weights),
+        )
+
+
+def llama_layer(x: popxl.Tensor, *, hidden: int, intermediate: int, **params: Any) -> Built:
+    heads = call_with(Heads, params)
+    block = Block(RMSNorm(heads.eps), GatedMLP(hidden, intermediate, heads.shards))
+    layer = DecoderLayer(RMSNorm(heads.eps), Attention(hidden, heads), block)
+    return Call(layer, x, others=rotary_inputs(params)).run(None, heads.shards)

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import popxl
 from popxl import ops
 from popxl_addons.array_munging import shard
 
-from ipuverify._device.graphs.mlp import fan_in
+from ipuverify._device.graphs.mlp import ACTIVATIONS, fan_in
 from ipuverify._device.graphs.norms import use_stable_norm
 from ipuverify._device.graphs.weights import Built, Loaded, grouping, per_group
 from ipuverify._device.worker.program import Arrays
 
-_ACTIVATIONS: dict[str, Any] = {
-    "gated_silu": ops.swish,
-    "gated_gelu": ops.geluerf,
-    "gelu": ops.geluerf,
-    "relu": ops.relu,
-}
-
 
 def activate(x: popxl.Tensor, *, activation: str) -> popxl.Tensor:
-    return _ACTIVATIONS[activation](x)
+    """DeepSpeed's names for the activations say whether they gate."""
+    return ACTIVATIONS[activation.replace("gated_", "")](x)
 
 
 class _Weights:
@@ -99,7 +91,7 @@ def rms_norm_mlp(
     root = ops.sqrt(ops.mean(total * total, -1, keepdims=True) + eps)
     normed = ops.cast(total / root, x.dtype) * w.variable("gain", hidden)
     up, gate = ops.split(w.linear(normed, "up_gate", 2 * intermediate, hidden, cut=0), 2, axis=1)
-    product = _ACTIVATIONS[activation](gate) * up
+    product = activate(gate, activation=activation) * up
     partial = w.linear(product, "down", hidden, intermediate, cut=1)
     stages = {"total": total, "norm": normed, "product": product, "partial": partial}
     return {"y": fan_in(partial, w.group), "second": ops.cast(total, x.dtype), **stages}, w.load

@@ -1,4 +1,4 @@
-"""The gated MLP, with gate and up cut by columns and down by rows, and a row-parallel linear."""
+"""The MLPs, with gate and up cut by columns and down by rows, and a row-parallel linear."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from popxl_addons.ops.replicated_strided_collectives import (
     replicated_all_reduce_strided_identical_inputs,
 )
 
-from ipuverify._device.graphs.modules import Call, LayerModule
+from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.weights import Built, cut, grouping, per_group
 from ipuverify._device.worker.program import Arrays
+
+ACTIVATIONS = {"silu": ops.swish, "gelu": ops.geluerf, "gelu_tanh": ops.gelu, "relu": ops.relu}
 
 
 def fan_out(x: popxl.Tensor, group: popxl.ReplicaGrouping) -> popxl.Tensor:
@@ -42,8 +44,16 @@ class GatedMLP(LayerModule):
 
     STAGES = ("y", "gate_proj", "up_proj", "activated", "product", "partial")
 
-    def __init__(self, hidden: int, intermediate: int, shards: int, hidden_shards: int = 1) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        shards: int,
+        hidden_shards: int = 1,
+        activation: str = "silu",
+    ) -> None:
         super().__init__()
+        self.activation = activation
         self.group = grouping(hidden_shards, shards)
         self.hidden_group = grouping(1, hidden_shards)
         holders = grouping(1, shards * hidden_shards).transpose()
@@ -57,7 +67,7 @@ class GatedMLP(LayerModule):
         in_2d = self.hidden_group.group_size > 1
         if in_2d:
             gate, up = fan_in(gate, self.hidden_group), fan_in(up, self.hidden_group)
-        activated = ops.swish(gate)
+        activated = ACTIVATIONS[self.activation](gate)
         product = activated * up
         partial = self.down(fan_out(product, self.hidden_group) if in_2d else product)
         return fan_in(partial, self.group), gate, up, activated, product, partial
@@ -72,9 +82,15 @@ class GatedMLP(LayerModule):
 
 
 def gated_mlp(
-    x: popxl.Tensor, dy: popxl.Tensor | None = None, *, hidden: int, intermediate: int, shards: int
+    x: popxl.Tensor,
+    dy: popxl.Tensor | None = None,
+    *,
+    hidden: int,
+    intermediate: int,
+    shards: int,
+    activation: str = "silu",
 ) -> Built:
-    return Call(GatedMLP(hidden, intermediate, shards), x).run(dy, shards)
+    return Call(GatedMLP(hidden, intermediate, shards, activation=activation), x).run(dy, shards)
 
 
 class RowParallelLinear(LayerModule):
@@ -82,9 +98,9 @@ class RowParallelLinear(LayerModule):
 
     STAGES = ("y", "partial")
 
-    def __init__(self, hidden: int, shards: int) -> None:
+    def __init__(self, hidden: int, shards: int, biased: bool = True) -> None:
         super().__init__()
-        self.group = grouping(1, shards)
+        self.group, self.biased = grouping(1, shards), biased
         self.down = Linear(hidden, bias=False, replica_grouping=self.group.transpose())
 
     def combine(self, partial: popxl.Tensor, bias: popxl.Tensor) -> popxl.Tensor:
@@ -92,13 +108,39 @@ class RowParallelLinear(LayerModule):
 
     def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
         partial = self.down(x)
+        if not self.biased:
+            return fan_in(partial, self.group), partial
         bias = self.add_variable_input("bias", lambda: np.zeros(partial.shape[-1]), x.dtype)
         return self.combine(partial, bias), partial
 
     def mapping(self, weights: Arrays) -> Arrays:
-        pieces = cut(weights["weight"].T, self.group.group_size, 0)
-        return {"down.weight": pieces, "bias": weights["bias"]}
+        data = {"down.weight": cut(weights["weight"].T, self.group.group_size, 0)}
+        return {**data, "bias": weights["bias"]} if self.biased else data
 
 
 def row_parallel_linear(x: popxl.Tensor, *, hidden: int, shards: int) -> Built:
     return Call(RowParallelLinear(hidden, shards), x).run(None, shards)
+
+
+class PlainMLP(LayerModule):
+    STAGES = ("y", "partial", "up_proj", "product")
+
+    def __init__(self, hidden: int, intermediate: int, shards: int, activation: str) -> None:
+        super().__init__()
+        self.shards, self.activation = shards, activation
+        self.up = Linear(intermediate // shards, replica_grouping=grouping(1, shards).transpose())
+        self.out = RowParallelLinear(hidden, shards)
+
+    def build(self, x: popxl.Tensor) -> tuple[popxl.Tensor, ...]:
+        up = self.up(x)
+        product = ACTIVATIONS[self.activation](up)
+        return (*self.out(product), up, product)
+
+    def mapping(self, weights: Arrays) -> Arrays:
+        weight, bias = cut(weights["up"].T, self.shards, 1), cut(weights["up_bias"], self.shards, 0)
+        out = self.out.mapping({"weight": weights["down"], "bias": weights["down_bias"]})
+        return nested(up={"weight": weight, "bias": bias}, out=out)
+
+
+def plain_mlp(x: popxl.Tensor, *, intermediate: int, shards: int, activation: str) -> Built:
+    return Call(PlainMLP(x.shape[1], intermediate, shards, activation), x).run(None, shards)

@@ -57,7 +57,7 @@ def adam_steps(
         return shard
 
     stages: dict[str, list[Any]] = {"gradient": [], "first": [], "second": [], "updated": []}
-    gradients = call.backward(dy)[1]
+    gradients = call.backward(dy)
     for name in ("gate.weight", "up.weight", "down.weight"):
         weight = call.weights[name]
         # Adam's op counts the step itself, so each weight has its own count.

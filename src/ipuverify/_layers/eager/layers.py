@@ -26,7 +26,7 @@ def local_gradients(layer: Callable[..., Tensors], dy: Tensor, operands: Tensors
     return dict(zip(leaves, found, strict=True))
 
 
-def _run(
+def run(
     layer: Callable[..., Tensors], x: Tensor, dy: Tensor | None, weights: Tensors, spread: int
 ) -> Tensors:
     """The stages, or with `dy` the gradients. One copy of the layer has `spread` replicas."""
@@ -50,33 +50,62 @@ def mlp_pieces(
 
 
 def mlp_stages(
-    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, shards: int, hidden_shards: int = 1
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    shards: int,
+    hidden_shards: int = 1,
+    activation: str = "silu",
 ) -> Tensors:
     x = summed(x, shards, hidden_shards, forward=False)
     stages = {
         "gate_proj": summed(x @ gate.mT, hidden_shards, backward=False),
         "up_proj": summed(x @ up.mT, hidden_shards, backward=False),
     }
-    stages["activated"] = functional.silu(stages["gate_proj"])
+    stages["activated"] = activate(stages["gate_proj"], activation)
     stages["product"] = stages["activated"] * stages["up_proj"]
     stages["partial"] = summed(stages["product"], hidden_shards, forward=False) @ down.mT
     return stages | {"y": summed(stages["partial"], shards, hidden_shards, backward=False)}
 
 
 def gated_mlp(
-    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, shards: int, dy: Tensor | None = None
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    shards: int,
+    activation: str = "silu",
+    dy: Tensor | None = None,
 ) -> Tensors:
     weights = mlp_pieces(len(x), gate, up, down, shards)
-    return _run(partial(mlp_stages, shards=shards), x, dy, weights, shards)
+    return run(partial(mlp_stages, shards=shards, activation=activation), x, dy, weights, shards)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
     return getattr(functional, activation.removeprefix("gated_"))(x)
 
 
 def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor, shards: int) -> Tensors:
     partial = x @ held(weight, len(x), (shards, 1)).mT
     return {"partial": partial, "y": summed(partial, shards) + bias}
+
+
+def plain_mlp(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor,
+    down: Tensor,
+    down_bias: Tensor,
+    shards: int,
+    activation: str,
+) -> Tensors:
+    up, up_bias = (held(each, len(x), (shards, 0)) for each in (up, up_bias))
+    stages = {"up_proj": torch.baddbmm(up_bias[:, None], x, up.mT)}
+    stages["product"] = activate(stages["up_proj"], activation)
+    return stages | row_parallel_linear(stages["product"], down, down_bias, shards)
 
 
 def _local_norm(norm: Callable[..., Tensor], eps: float, x: Tensor, **weights: Tensor) -> Tensors:
@@ -86,7 +115,7 @@ def _local_norm(norm: Callable[..., Tensor], eps: float, x: Tensor, **weights: T
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, shards: int, dy: Tensor | None = None) -> Tensors:
     layer = partial(_local_norm, functional.rms_norm, eps)
-    return _run(layer, x, dy, {"gain": held(gain, len(x))}, shards)
+    return run(layer, x, dy, {"gain": held(gain, len(x))}, shards)
 
 
 def gemma_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -97,7 +126,7 @@ def layer_norm(
     x: Tensor, gain: Tensor, bias: Tensor, eps: float, shards: int, dy: Tensor | None = None
 ) -> Tensors:
     layer = partial(_local_norm, functional.layer_norm, eps)
-    return _run(layer, x, dy, {"gain": held(gain, len(x)), "bias": held(bias, len(x))}, shards)
+    return run(layer, x, dy, {"gain": held(gain, len(x)), "bias": held(bias, len(x))}, shards)
 
 
 def _row_mean(x: Tensor, shards: int) -> Tensor:
@@ -125,7 +154,7 @@ def distributed_layer_norm(
         return {"y": whitened * gain[:, None] + bias[:, None]}
 
     weights = {"gain": held(gain, len(x), (shards, 0)), "bias": held(bias, len(x), (shards, 0))}
-    return _run(layer, x, dy, weights, shards)
+    return run(layer, x, dy, weights, shards)
 
 
 def llama_block(
@@ -148,7 +177,7 @@ def llama_block(
 
     weights = mlp_pieces(len(x), gate, up, down, shards, hidden_shards)
     weights["gain"] = held(gain, len(x), (hidden_shards, 0))
-    return _run(layer, x, dy, weights, shards * hidden_shards)
+    return run(layer, x, dy, weights, shards * hidden_shards)
 
 
 def mesh_groups(x: Tensor, data_parallel: int, shards: int, hidden_shards: int) -> Tensors:

@@ -1,4 +1,4 @@
-"""Llama's RMS norm and tensor-parallel MLP, of the nodes that PopTransformer makes them of."""
+"""The RMS norm, the tensor-parallel MLPs and the head, of the nodes that PopTransformer makes them of."""
 
 from __future__ import annotations
 
@@ -7,59 +7,28 @@ from typing import Any, Callable
 import numpy as np
 
 from ipuverify._device.graphs.poprt.builder import Built, Graph
-from ipuverify._device.graphs.poprt.ops import all_reduce, custom, fp8_cast, fp8_product
+from ipuverify._device.graphs.poprt.ops import (
+    all_gather,
+    all_reduce,
+    custom,
+    fp8_cast,
+    fp8_product,
+    part,
+)
 from ipuverify._device.worker.program import Arrays
 
 # The axis of each [out, in] weight that is cut over the shards.
-_CUT = {"gate": 0, "up": 0, "down": 1}
+_CUT = {"gate": 0, "up": 0, "down": 1, "weight": 0}
+# The coefficient of x^3 in the tanh GELU.
+_GELU_CUBIC = 0.044715
 
 
-def rms_norm(graph: Graph, x: str, *, eps: float) -> Built:
-    """Unlike Llama's own, it rounds 1 / rms to the dtype of x before multiplying by it."""
-    gain = graph.variable("gain", graph.shape(x)[-1:], graph.dtype(x))
-    wide = graph.cast(x, np.float32)
-    mean_square = graph.op("ReduceMean", graph.op("Mul", wide, wide), axes=[-1])
-    rms = graph.op("Sqrt", graph.op("Add", mean_square, graph.constant(eps, np.float32)))
-    normed = graph.op("Mul", x, graph.cast(graph.op("Reciprocal", rms), graph.dtype(x)))
-    outputs = {"y": graph.op("Mul", normed, gain), "mean_square": mean_square, "normed": normed}
-    return outputs, lambda weights: {gain: weights["gain"]}
-
-
-class _Mlp:
-    """The MLP with plain weights. Subclasses store and multiply by them differently."""
+class Sharded:
+    """Makes a layer's variables, and remembers how to fill each."""
 
     def __init__(self, graph: Graph, shards: int) -> None:
         self.graph, self.shards = graph, shards
-        self.stages: dict[str, str] = {}
         self._sources: dict[str, Callable[[Arrays], np.ndarray]] = {}
-
-    def build(self, x: str, intermediate: int) -> Built:
-        graph, width = self.graph, -(-intermediate // self.shards)
-        fed = self.operand("x", x)
-        gate, up = self.linear("gate", fed, width), self.linear("up", fed, width)
-        activated = custom(graph, "Swish", gate)
-        product = graph.op("Mul", up, activated)
-        y = partial = self.linear("down", self.operand("product", product), graph.shape(x)[-1])
-        if self.shards > 1:
-            y = all_reduce(graph, partial, stride=1, group_size=self.shards)
-        self.stages.update(
-            gate_proj=gate, up_proj=up, activated=activated, product=product, partial=partial
-        )
-        # Padded stages match no stage of the reference.
-        outputs = {"y": y, **({} if intermediate % self.shards else self.stages)}
-        return outputs, lambda weights: {v: data(weights) for v, data in self._sources.items()}
-
-    def operand(self, name: str, x: str) -> str:
-        """An activation in the form that `linear` takes."""
-        return x
-
-    def linear(self, name: str, x: str, width: int) -> str:
-        return self.graph.op("MatMul", x, self.matrix(name, name, x, width, self.graph.dtype(x)))
-
-    def matrix(self, name: str, source: str, x: str, width: int, dtype: Any) -> str:
-        """The [in, out] variable by which x is multiplied."""
-        shape = [self.graph.shape(x)[-1], width]
-        return self.shard(source, shape, dtype, lambda weights: weights[source].T, 1 - _CUT[name])
 
     def shard(
         self,
@@ -78,8 +47,92 @@ class _Mlp:
             self._sources[variable] = lambda w: self.graph.cut(whole(w), self.shards, axis)
         return variable
 
+    def vector(self, name: str, x: str, axis: int | None = None) -> str:
+        """A gain or a bias for the last axis of x."""
+        shape, dtype = [self.graph.shape(x)[-1]], self.graph.dtype(x)
+        return self.shard(name, shape, dtype, lambda weights: weights[name], axis)
 
-class _Int4Mlp(_Mlp):
+    def load(self, weights: Arrays) -> Arrays:
+        return {variable: data(weights) for variable, data in self._sources.items()}
+
+    def summed(self, partial: str) -> str:
+        if self.shards == 1:
+            return partial
+        return all_reduce(self.graph, partial, stride=1, group_size=self.shards)
+
+    def rms_norm(self, x: str, gain: str, eps: float) -> dict[str, str]:
+        """Unlike Llama's own, it rounds 1 / rms to the dtype of x before multiplying by it."""
+        graph, wide = self.graph, self.graph.cast(x, np.float32)
+        mean_square = graph.op("ReduceMean", graph.op("Mul", wide, wide), axes=[-1])
+        rms = graph.op("Sqrt", graph.op("Add", mean_square, graph.constant(eps, np.float32)))
+        normed = graph.op("Mul", x, graph.cast(graph.op("Reciprocal", rms), graph.dtype(x)))
+        y = graph.op("Mul", normed, self.vector(gain, x))
+        return {"y": y, "mean_square": mean_square, "normed": normed}
+
+
+def rms_norm(graph: Graph, x: str, *, eps: float) -> Built:
+    layer = Sharded(graph, 1)
+    return layer.rms_norm(x, "gain", eps), layer.load
+
+
+def _activated(graph: Graph, x: str, activation: str) -> str:
+    """A GELU is x (1 + s) / 2 for an odd function s, and is worked out in float32."""
+    if activation == "silu":
+        return custom(graph, "Swish", x)
+    if activation == "relu":
+        return graph.op("Relu", x)
+
+    def with_number(op_type: str, tensor: str, number: float) -> str:
+        return graph.op(op_type, tensor, graph.constant(number, np.float32))
+
+    wide = graph.cast(x, np.float32)
+    if activation == "gelu":
+        odd = graph.op("Erf", with_number("Mul", wide, 0.5**0.5))
+    else:
+        square = with_number("Mul", graph.op("Mul", wide, wide), _GELU_CUBIC)
+        cubic = graph.op("Mul", wide, with_number("Add", square, 1))
+        odd = graph.op("Tanh", with_number("Mul", cubic, (2 / np.pi) ** 0.5))
+    y = graph.op("Mul", with_number("Mul", wide, 0.5), with_number("Add", odd, 1))
+    return graph.cast(y, graph.dtype(x))
+
+
+class Mlp(Sharded):
+    """The MLP with plain weights. Subclasses store and multiply by them differently."""
+
+    def __init__(self, graph: Graph, shards: int) -> None:
+        super().__init__(graph, shards)
+        self.stages: dict[str, str] = {}
+
+    def build(self, x: str, intermediate: int, activation: str = "silu") -> Built:
+        graph, width = self.graph, -(-intermediate // self.shards)
+        fed = self.operand("x", x)
+        gate, up = self.linear("gate", fed, width), self.linear("up", fed, width)
+        activated = _activated(graph, gate, activation)
+        product = graph.op("Mul", up, activated)
+        partial = self.linear("down", self.operand("product", product), graph.shape(x)[-1])
+        self.stages.update(
+            gate_proj=gate, up_proj=up, activated=activated, product=product, partial=partial
+        )
+        return self.built(self.summed(partial), intermediate)
+
+    def built(self, y: str, intermediate: int) -> Built:
+        """Padded stages match no stage of the reference."""
+        return {"y": y, **({} if intermediate % self.shards else self.stages)}, self.load
+
+    def operand(self, name: str, x: str) -> str:
+        """An activation in the form that `linear` takes."""
+        return x
+
+    def linear(self, name: str, x: str, width: int) -> str:
+        return self.graph.op("MatMul", x, self.matrix(name, name, x, width, self.graph.dtype(x)))
+
+    def matrix(self, name: str, source: str, x: str, width: int, dtype: Any) -> str:
+        """The [in, out] variable by which x is multiplied."""
+        shape = [self.graph.shape(x)[-1], width]
+        return self.shard(source, shape, dtype, lambda weights: weights[source].T, 1 - _CUT[name])
+
+
+class _Int4Mlp(Mlp):
     def linear(self, name: str, x: str, width: int) -> str:
         codes, scale = f"{name}_codes", f"{name}_scale"
         shape = [width, self.graph.shape(x)[-1] // 2]
@@ -91,7 +144,7 @@ class _Int4Mlp(_Mlp):
         return self.graph.op("MatMul", x, weight)
 
 
-class _Fp8WeightMlp(_Mlp):
+class _Fp8WeightMlp(Mlp):
     def __init__(self, graph: Graph, shards: int, scale: int) -> None:
         super().__init__(graph, shards)
         self.scale = scale
@@ -107,8 +160,30 @@ class _Fp8Mlp(_Fp8WeightMlp):
         return self.stages[f"{name}_codes"]
 
 
-def gated_mlp(graph: Graph, x: str, *, intermediate: int, shards: int) -> Built:
-    return _Mlp(graph, shards).build(x, intermediate)
+def gated_mlp(
+    graph: Graph, x: str, *, intermediate: int, shards: int, activation: str = "silu"
+) -> Built:
+    return Mlp(graph, shards).build(x, intermediate, activation)
+
+
+def plain_mlp(graph: Graph, x: str, *, intermediate: int, shards: int, activation: str) -> Built:
+    mlp = Mlp(graph, shards)
+    up = mlp.linear("up", x, -(-intermediate // shards))
+    up = graph.op("Add", up, mlp.vector("up_bias", up, 0))
+    product = _activated(graph, up, activation)
+    partial = mlp.linear("down", product, graph.shape(x)[-1])
+    mlp.stages.update(up_proj=up, product=product, partial=partial)
+    return mlp.built(graph.op("Add", mlp.summed(partial), mlp.vector("down_bias", x)), intermediate)
+
+
+def lm_head(graph: Graph, x: str, *, vocab: int, shards: int, biased: bool = False) -> Built:
+    head = Mlp(graph, shards)
+    y = head.linear("weight", x, -(-vocab // shards))
+    if biased:
+        y = graph.op("Add", y, head.vector("bias", y, 0))
+    if shards > 1:
+        y = all_gather(graph, y, stride=1, group_size=shards, mode="concat", axis=1)
+    return {"y": part(graph, y, 1, 0, vocab)}, head.load
 
 
 def int4_mlp(graph: Graph, x: str, *, intermediate: int, shards: int) -> Built:

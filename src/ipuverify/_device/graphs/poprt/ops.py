@@ -18,6 +18,12 @@ def custom(graph: Graph, op_type: str, *inputs: str, **attributes: Any) -> str:
     return graph.customOp(op_type, 1, DOMAIN, inputs, attributes)[0]
 
 
+def part(graph: Graph, x: str, axis: int, start: int, end: int) -> str:
+    """From `start` up to `end` along one axis."""
+    bounds = (start, end, axis % len(graph.shape(x)))
+    return graph.op("Slice", x, *(graph.constant([each], np.int64) for each in bounds))
+
+
 def _grouping(graph: Graph, stride: int, group_size: int) -> dict[str, Any]:
     """Without the attribute, which is how PopTransformer writes them, all replicas take part."""
     if group_size == graph.replicas:
