@@ -35,20 +35,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: str) -> Tensor:
     shape, axis = {"pairs": ((pairs, 2), -1), "halves": ((2, pairs), -2)}[rotary]
     a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([turned, x[..., 2 * pairs :]], -1)
+    return turned if turned.shape == x.shape else torch.cat([turned, x[..., 2 * pairs :]], -1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None, causal: bool = True
+) -> Tensor:
     """softmax(q k^T * scale) v on [..., heads, tokens, features], with the softmax in float32.
 
-    A query sees its own key and the earlier ones, at most `window` in all. Where there are fewer
-    key heads than query heads, neighbouring query heads share one.
+    A query sees the keys that are less than `window` tokens away, and if `causal` no later one.
+    Where there are fewer key heads than query heads, neighbouring query heads share one.
     """
     k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
     tokens = q.shape[-2]
-    visible = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril()
-    if window is not None:
-        visible = visible.triu(1 - window)
+    reach = tokens if window is None else window - 1
+    visible = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device)
+    visible = visible.triu(-reach).tril(0 if causal else reach)
     scores = (q @ k.mT * scale).float().masked_fill(~visible, -torch.inf)
     return scores.softmax(-1).to(v.dtype) @ v
 
@@ -62,6 +64,7 @@ def attention_heads(
     head_size: int,
     scale: float | None = None,
     window: int | None = None,
+    causal: bool = True,
     rotary: str = "none",
     cos: Tensor | None = None,
     sin: Tensor | None = None,
@@ -89,7 +92,8 @@ def attention_heads(
             raise ValueError(f"rotary={rotary!r} needs the tables cos and sin")
         q, k = rotate(q, cos, sin, rotary), rotate(k, cos, sin, rotary)
     scale = head_size**-0.5 if scale is None else scale
-    return attend(q, k, heads(value, value_bias), scale, window).transpose(-3, -2).flatten(-2)
+    mixed = attend(q, k, heads(value, value_bias), scale, window, causal)
+    return mixed.transpose(-3, -2).flatten(-2)
 
 
 def attention(

@@ -38,6 +38,7 @@ FAMILIES = LLAMA | {
     "rotary": st.sampled_from(["halves", "pairs", "none"]),
     "start": st.sampled_from([0, 1000, 32700]),
     "scale": st.sampled_from([None, None, 0.11, 0.5]),
+    "causal": st.sampled_from([True, True, True, False]),
     "biases": st.sampled_from(["none", "qkv", "all"]),
     "head_norm": st.booleans(),
     "eps": epsilons(),

@@ -24,6 +24,12 @@ def test_tensor_parallelism_and_rts_do_not_change_the_block(verify, case):
     verify(case)
 
 
+@pytest.mark.layer("residual")
+@given(case=cases(meshes(data_parallel=2, shards=2), tokens=sizes(8), hidden=sizes(96)))
+def test_a_residual_sum_rounds_once(verify, case):
+    verify(case)
+
+
 @pytest.mark.layer("fused_layer_norm_mlp")
 @given(case=cases(meshes(), hidden=widths(), transposed=st.booleans(), **SIZES))
 def test_the_fused_layer_norm_and_mlp_is_its_formula(verify, case):

@@ -15,6 +15,20 @@ from ipuverify.references.norms import layer_norm, rms_norm
 
 HIDDEN = Split("data_parallel", "hidden_shards")
 
+RESIDUAL = Layer(
+    "residual",
+    reference=lambda x, update: x + update,
+    operands=lambda tokens, hidden, data_parallel=1: dict.fromkeys(
+        ("x", "update"), token_rows(tokens, hidden, data_parallel, peak=lambda top: top / 2)
+    ),
+    graphs={
+        "popxl": "ipuverify._device.graphs.blocks:residual",
+        "poprt": "ipuverify._device.graphs.poprt.layers:residual",
+        "torch": "ipuverify._layers.eager.layers:residual",
+    },
+    lowering=lambda: {"shards": 1},
+)
+
 
 def _block_operands(
     tokens: int, hidden: int, intermediate: int, data_parallel: int = 1

@@ -51,6 +51,7 @@ GEMMA_NORM = Layer(
     operands=rms_operands,
     graphs={
         "popxl": "ipuverify._device.graphs.norms:gemma_norm",
+        "poprt": "ipuverify._device.graphs.poprt.layers:gemma_norm",
         "torch": "ipuverify._layers.eager.layers:gemma_norm",
     },
     lowering=lambda: {"shards": 1},
@@ -79,6 +80,7 @@ LAYER_NORM = Layer(
     operands=_layer_norm_operands,
     graphs={
         "popxl": "ipuverify._device.graphs.norms:layer_norm",
+        "poprt": "ipuverify._device.graphs.poprt.layers:layer_norm",
         "torch": "ipuverify._layers.eager.layers:layer_norm",
     },
     lowering=_variance,

@@ -16,6 +16,10 @@ from ipuverify._device.graphs.weights import Built
 from ipuverify._device.worker.program import Arrays
 
 
+def residual(x: popxl.Tensor, update: popxl.Tensor) -> popxl.Tensor:
+    return x + update
+
+
 class Block(LayerModule):
     STAGES = ("y", "norm", "mlp", *GatedMLP.STAGES[1:])
 

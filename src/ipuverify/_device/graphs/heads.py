@@ -25,6 +25,7 @@ class Heads:
     shards: int = 1
     scale: float | None = None
     window: int | None = None
+    causal: bool = True
     rotary: str = "none"
     biases: str = "none"
     head_norm: bool = False
@@ -86,13 +87,16 @@ class Heads:
 
     def arranged(self, projection: str, weight: np.ndarray) -> np.ndarray:
         """A weight or bias that leads with its heads, in a form that cuts into equal shards."""
+        if self.even and self.copies == 1:
+            return weight
         heads = weight.reshape(-1, self.head_size, *weight.shape[1:])
         padded = np.concatenate([heads, np.zeros_like(heads[:1])])
         return padded[self.order(projection)].reshape(-1, *weight.shape[1:])
 
     def sees(self, distance: np.ndarray) -> np.ndarray:
         """Whether a query sees a key that came so many tokens before it."""
-        return (distance >= 0) & (distance < (np.inf if self.window is None else self.window))
+        near = np.abs(distance) < (np.inf if self.window is None else self.window)
+        return near & (distance >= 0) if self.causal else near
 
 
 def distances(queries: int, keys: int) -> np.ndarray:

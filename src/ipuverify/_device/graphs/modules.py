@@ -14,7 +14,7 @@ from ipuverify._device.worker.program import Arrays
 
 
 class LayerModule(addons.Module):
-    """`build` takes x and any other inputs, and returns the tensors named in STAGES, the output first."""
+    """`build` takes x and other inputs, and returns the tensors in STAGES, the output first."""
 
     STAGES: tuple[str, ...] = ("y",)
 
@@ -84,7 +84,7 @@ class Call:
         return bound.call_with_info(*self.inputs)
 
     def backward(self, dy: popxl.Tensor) -> Outputs:
-        """This replica's gradient of "x", and of each weight by its dotted name. Integers have none."""
+        """This replica's gradients of "x" and of each weight by its dotted name, integers aside."""
         inner = self.graph.graph
         tensors = {"x": inner.inputs[0], **self.graph.args.to_dict()}
         wanted = {name: t for name, t in tensors.items() if t.dtype.is_floating_point}

@@ -157,6 +157,10 @@ def distributed_layer_norm(
     return run(layer, x, dy, weights, shards)
 
 
+def residual(x: Tensor, update: Tensor) -> Tensor:
+    return x + update
+
+
 def llama_block(
     x: Tensor,
     gain: Tensor,

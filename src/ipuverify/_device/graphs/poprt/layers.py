@@ -1,7 +1,8 @@
-"""The RMS norm, the tensor-parallel MLPs and the head, of the nodes that PopTransformer makes them of."""
+"""The norms, the tensor-parallel MLPs and the head, as PopTransformer composes them."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import numpy as np
@@ -21,6 +22,16 @@ from ipuverify._device.worker.program import Arrays
 _CUT = {"gate": 0, "up": 0, "down": 1, "weight": 0}
 # The coefficient of x^3 in the tanh GELU.
 _GELU_CUBIC = 0.044715
+
+
+def _with_number(graph: Graph, op_type: str, wide: str, number: float) -> str:
+    return graph.op(op_type, wide, graph.constant(number, np.float32))
+
+
+def _root_mean_square(graph: Graph, wide: str, eps: float) -> tuple[str, str]:
+    """The mean square of each row, and sqrt(that + eps)."""
+    mean_square = graph.op("ReduceMean", graph.op("Mul", wide, wide), axes=[-1])
+    return mean_square, graph.op("Sqrt", _with_number(graph, "Add", mean_square, eps))
 
 
 class Sharded:
@@ -62,9 +73,8 @@ class Sharded:
 
     def rms_norm(self, x: str, gain: str, eps: float) -> dict[str, str]:
         """Unlike Llama's own, it rounds 1 / rms to the dtype of x before multiplying by it."""
-        graph, wide = self.graph, self.graph.cast(x, np.float32)
-        mean_square = graph.op("ReduceMean", graph.op("Mul", wide, wide), axes=[-1])
-        rms = graph.op("Sqrt", graph.op("Add", mean_square, graph.constant(eps, np.float32)))
+        graph = self.graph
+        mean_square, rms = _root_mean_square(graph, graph.cast(x, np.float32), eps)
         normed = graph.op("Mul", x, graph.cast(graph.op("Reciprocal", rms), graph.dtype(x)))
         y = graph.op("Mul", normed, self.vector(gain, x))
         return {"y": y, "mean_square": mean_square, "normed": normed}
@@ -75,16 +85,33 @@ def rms_norm(graph: Graph, x: str, *, eps: float) -> Built:
     return layer.rms_norm(x, "gain", eps), layer.load
 
 
+def gemma_norm(graph: Graph, x: str, *, eps: float) -> Built:
+    layer, wide = Sharded(graph, 1), graph.cast(x, np.float32)
+    gain = _with_number(graph, "Add", graph.cast(layer.vector("gain", x), np.float32), 1)
+    normed = graph.op("Div", wide, _root_mean_square(graph, wide, eps)[1])
+    return {"y": graph.cast(graph.op("Mul", normed, gain), graph.dtype(x))}, layer.load
+
+
+def layer_norm(graph: Graph, x: str, *, eps: float) -> Built:
+    """Of standard nodes, with the stable variance in float32. NormCE has a suite of its own."""
+    layer, wide = Sharded(graph, 1), graph.cast(x, np.float32)
+    centred = graph.op("Sub", wide, graph.op("ReduceMean", wide, axes=[-1]))
+    whitened = graph.op("Div", centred, _root_mean_square(graph, centred, eps)[1])
+    scaled = graph.op("Mul", graph.cast(whitened, graph.dtype(x)), layer.vector("gain", x))
+    return {"y": graph.op("Add", scaled, layer.vector("bias", x))}, layer.load
+
+
+def residual(graph: Graph, x: str, update: str) -> str:
+    return graph.op("Add", x, update)
+
+
 def _activated(graph: Graph, x: str, activation: str) -> str:
     """A GELU is x (1 + s) / 2 for an odd function s, and is worked out in float32."""
     if activation == "silu":
         return custom(graph, "Swish", x)
     if activation == "relu":
         return graph.op("Relu", x)
-
-    def with_number(op_type: str, tensor: str, number: float) -> str:
-        return graph.op(op_type, tensor, graph.constant(number, np.float32))
-
+    with_number = functools.partial(_with_number, graph)
     wide = graph.cast(x, np.float32)
     if activation == "gelu":
         odd = graph.op("Erf", with_number("Mul", wide, 0.5**0.5))

@@ -126,5 +126,5 @@ def fusion_subtracts_the_mean(real: Any, self: Any, wide: Any, mean_square: Any)
 def input_overwritten(real: Any, self: Any, *args: Any) -> Any:
     """The right result is also written over the caller's input."""
     outputs, loader = real(self, *args)
-    ops.var_updates.copy_var_update_(self.x, outputs["y"])
+    ops.var_updates.copy_var_update_(self.inputs[0], outputs["y"])
     return outputs, loader
