@@ -71,6 +71,9 @@ class Verdict:
     _also: tuple[str, ...] = field(default=(), repr=False)
     _worst: str = field(default="", repr=False)
     _rule: str = field(default="", repr=False)
+    # What would explain a failure, and which copy of the result this verdict is about.
+    _explanation: str = field(default="", repr=False)
+    _replica: int | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -103,6 +106,7 @@ class Verdict:
 def describe(verdict: Verdict, *, replica: int | None = None, brief: bool = False) -> str:
     """A verdict in words. `replica` holds the worst element; `brief` only names further checks."""
     lines = [verdict.summary]
+    replica = verdict._replica if replica is None else replica
     if brief and len(verdict._also) > 1:
         lines.append(f"  over:  the limits of the checks {', '.join(verdict.failed)}")
     else:
@@ -112,6 +116,8 @@ def describe(verdict: Verdict, *, replica: int | None = None, brief: bool = Fals
         lines.append(f"  worst: {holder}index {verdict.worst_index}: {verdict._worst}")
     if verdict._rule:
         lines.append(f"  rule:  {verdict._rule}")
+    if verdict._explanation:
+        lines.append(f"  note:  {verdict._explanation}")
     return "\n".join(lines)
 
 
