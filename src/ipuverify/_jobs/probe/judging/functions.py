@@ -1,0 +1,149 @@
+"""The error of the elementary functions, in units in the last place (ULP) of their results."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ipuverify._budget.formats import HALF, Array, Format
+from ipuverify._jobs.probe.experiments import DTYPES, Dtype
+from ipuverify._jobs.probe.judging.questions import (
+    FORMAT_OF,
+    FUNCTION_ERROR,
+    Answer,
+    Evidence,
+    Question,
+)
+
+# Two kernels count as one if their errors are this close: as a share, and besides in ULP.
+_SHARE, _SLACK = 0.05, 0.01
+# The three roundings in a GELU's 1 + erf or 1 + tanh, as they show in its result, in ULP.
+_GELU_STEPS = 2.0
+# Past this, a GELU is 0 or x.
+_GELU_REACH = 6.0
+
+
+class Exact(NamedTuple):
+    """A function's true values.
+
+    Args:
+        value: in float64.
+        size: what an error is measured against. Where terms cancel, it is larger than the value.
+        steps: the error that the budgets allow a kernel besides the rounding of its result.
+    """
+
+    value: Array
+    size: Array
+    steps: Array | float = 0.0
+
+
+def _plain(function: Callable[[Array], Array], x: Array, format: Format) -> Exact:
+    value = function(x)
+    return Exact(value, np.abs(value))
+
+
+def _swish(x: Array, format: Format) -> Exact:
+    """The sigmoid is stored before it is multiplied, and may be subnormal."""
+    gate = special.expit(x)
+    reach = np.minimum(np.abs(x), -math.log(format.tiny / 2))
+    size = np.maximum(np.abs(x * gate), reach * format.smallest_normal)
+    return Exact(x * gate, size, np.abs(x) * np.minimum(format.ulp(gate) / 2, gate))
+
+
+def _gelu(x: Array, value: Array, format: Format, half_kernel: Array) -> Exact:
+    """`half_kernel` is the error of the formula that the IPU has for float16."""
+    size = np.maximum(np.abs(value), np.minimum(np.abs(x), _GELU_REACH) / 2)
+    steps = _GELU_STEPS * format.ulp(size)
+    return Exact(value, size, steps + half_kernel if format == HALF else steps)
+
+
+def _gelu_tanh(x: Array, format: Format) -> Exact:
+    value = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    kernel = x * (1 + np.tanh(0.802734375 * x + 0.03631591796875 * x**3)) / 2
+    return _gelu(x, value, format, np.abs(kernel - value))
+
+
+def _gelu_erf(x: Array, format: Format) -> Exact:
+    """The IPU's float16 erf has three terms, and is good to 2.5e-5."""
+    return _gelu(x, x * special.ndtr(x), format, 1.25e-5 * np.minimum(np.abs(x), _GELU_REACH))
+
+
+class Error(NamedTuple):
+    """In ULP."""
+
+    worst: float
+    mean: float
+
+    def __str__(self) -> str:
+        return f"worst {self.worst:.3g}, mean {self.mean:.2g} ULP"
+
+
+class Function(NamedTuple):
+    """`half` is the emulator's error in float16, and `float_worst` the most that it has in float32.
+
+    Its float32 functions are numpy's, whose errors vary with the version and the processor.
+    """
+
+    title: str
+    exact: Callable[[Array, Format], Exact] | None
+    half: Error
+    float_worst: float
+
+
+_FUNCTIONS = {
+    "exp": Function("exp", partial(_plain, np.exp), Error(0.5, 0.18), 3),
+    "swish": Function("sigmoid, as x sigmoid(x)", _swish, Error(1.38, 0.2), 4),
+    "tanh": Function("tanh", partial(_plain, np.tanh), Error(0.5, 0.074), 3),
+    "gelu_tanh": Function("GELU, tanh form", _gelu_tanh, Error(6.64, 0.47), 3),
+    "gelu_erf": Function("GELU, erf form", _gelu_erf, Error(1.45, 0.18), 3),
+    "sqrt": Function("sqrt", partial(_plain, lambda x: np.sqrt(np.abs(x))), Error(0.5, 0.25), 0.5),
+    "division": Function("division", None, Error(0.5, 0.25), 0.5),
+}
+# No limit widens the budget of a root or a quotient. It has room for either neighbour if the nearer
+# is usual, and for a float32 quotient that is a product with the rounded reciprocal.
+_ONE_ROUNDING, _TWO_ROUNDINGS = Error(1.0, 0.33), Error(1.5, 0.45)
+_MOST_ALLOWED = {
+    ("sqrt", "float16"): _ONE_ROUNDING,
+    ("sqrt", "float32"): _ONE_ROUNDING,
+    ("division", "float16"): _ONE_ROUNDING,
+    ("division", "float32"): _TWO_ROUNDINGS,
+}
+
+
+def questions() -> Iterator[Question]:
+    for dtype in DTYPES:
+        for name, function in _FUNCTIONS.items():
+            at_most = f"worst at most {function.float_worst:g} ULP"
+            assumed = str(function.half) if dtype == "float16" else at_most
+            knob = None if (name, dtype) in _MOST_ALLOWED else FUNCTION_ERROR[dtype]
+            yield Question(f"{dtype} {function.title}", assumed, partial(_error, name, dtype), knob)
+
+
+def _error(name: str, dtype: Dtype, evidence: Evidence) -> Answer:
+    seen, format, function = evidence[f"{dtype} functions"], FORMAT_OF[dtype], _FUNCTIONS[name]
+    formula = function.exact or partial(_plain, lambda x: seen["numerator"] / x)
+    exact = formula(seen["x"], format)
+    in_range = np.abs(exact.value) <= format.largest
+    if not np.isfinite(seen[name][in_range]).all():
+        return Answer("not finite where it should be", beyond=True)
+    distance = np.abs(seen[name] - exact.value)
+    ulps = (distance / format.ulp(exact.size))[in_range]
+    error = Error(float(ulps.max()), float(ulps.mean()))
+    if dtype == "float16":
+        same = all(map(_close, error, function.half))
+    else:
+        same = error.worst <= function.float_worst + _SLACK
+    if most := _MOST_ALLOWED.get((name, dtype)):
+        return Answer(str(error), same, beyond=error.worst > most.worst or error.mean > most.mean)
+    # What is left once every rounding has had its due is the function's own error.
+    excess = distance - format.ulp(seen[name]) / 2 - exact.steps
+    roundoffs = excess / (format.unit * np.maximum(exact.size, format.smallest_normal))
+    needs = max(float(roundoffs[in_range].max()), 0.0)
+    return Answer(str(error), same and needs <= FUNCTION_ERROR[dtype].free, needs=needs)
+
+
+def _close(measured: float, assumed: float) -> bool:
+    return abs(measured - assumed) <= _SHARE * assumed + _SLACK
