@@ -137,7 +137,7 @@ NORM, CODES = {"num_groups": 2, "stable_algo": 0}, ("u1", [8, 8])
 CACHE, PACKED = [("i4", []), ROWS], ("i1", [2, 8])
 FP8_MATMUL, FP8_CAST = "FP8MatMulWithoutShapeInfer", "CastToUint8WithoutShapeInfer"
 REFUSED = [
-    ("FastNorm", [ROWS], {}, "no such op"),
+    ("AttentionMask", [ROWS], {}, "no such op"),
     ("Remap", [ROWS, ROWS], {}, "2 inputs, but takes 1"),
     ("NormCE", [("f4", [2, 8]), GAIN, GAIN], NORM, "float32, not float16"),
     ("NormCE", [("f2", [2, 6]), ("f2", [6]), ("f2", [6])], NORM, "width is 6"),
@@ -195,7 +195,10 @@ def test_a_refusal_names_the_node_and_the_cause(op_type, inputs, attributes, cau
         (model_of([], {"x": ROWS}, opset=17), "opset 17"),
         (model_of([], {"x": ("f2", ["batch"])}), "'x' has no static shape"),
         (model_of([], {"x": (helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16), [1])}), "bf"),
-        (model_of([helper.make_node("Relu", ["x"], ["y"], "act", a=1)], {"x": ROWS}), "Name: act"),
+        (
+            model_of([helper.make_node("Relu", ["x"], ["y"], "act", a=1)], {"x": ROWS}),
+            "node .act.: Unrec",
+        ),
     ],
     ids=["bytes", "file", "opset", "shape", "dtype", "attribute"],
 )

@@ -176,7 +176,7 @@ def test_a_host_without_poprt_skips(monkeypatch):
 
 @pytest.fixture
 def as_if_real(monkeypatch):
-    monkeypatch.setattr(onnx_program, "_emulated", lambda: False)
+    monkeypatch.setattr("popart._EMULATED", False)
     monkeypatch.delenv(POPTRANSFORMER_VARIABLE, raising=False)
 
 

@@ -10,17 +10,14 @@ import contextlib
 import ctypes
 import importlib
 import os
-from typing import TYPE_CHECKING, Iterator
+from typing import Iterator
 
 import numpy as np
 
 from ipuverify._device.calling import call_with, load_builder
 from ipuverify._device.worker.devices import acquire
-from ipuverify._device.worker.program import Arrays, Compiled, Program
+from ipuverify._device.worker.program import Arrays, Compiled, Program, compiling
 from ipuverify._errors import Unsupported, UsageError
-
-if TYPE_CHECKING:
-    from ipuverify._device.graphs.poprt.builder import Graph
 
 POPTRANSFORMER_VARIABLE = "IPUVERIFY_POPTRANSFORMER"
 _POPTRANSFORMER_OPS = {
@@ -31,6 +28,8 @@ _POPTRANSFORMER_OPS = {
     "NormCE",
     "SoftmaxV3",
 }
+# PopTransformer's Makefile compiles their codelets for ipu2 and ipu21 alone.
+_CHIP_ONLY_OPS = {"Int4ToHalf", "NormCE"}
 _COLLECTIVES = {"ReplicatedAllGather", "ReplicatedAllReduce"}
 
 
@@ -43,22 +42,20 @@ class OnnxProgram(Compiled):
 
     def __init__(self, program: Program, device: str = "ipu_hw") -> None:
         super().__init__(program)
-        try:
-            # popart refuses to load after onnx. Both routes need poprt, which registers Remap.
-            for module in ("popart", "onnx", "poprt.compiler", "poprt.runtime"):
-                importlib.import_module(module)
-        except ImportError as error:
-            raise Unsupported(f"ONNX graphs need PopRT in the SDK's Python: {error}") from None
+        import_sdk()
         self._build(program)
-        op_types = {node.op_type for node in self.graph.nodes}
-        if "FP8MatMulWithoutShapeInfer" in op_types and device == "ipu_hw":
-            _require_fp8()
-        plain = program.replicas == 1 and program.rounding == "nearest"
-        fits_poprt = plain and device == "ipu_hw" and not op_types & _COLLECTIVES
-        route = _PopRT if fits_poprt else _PopART
-        with _custom_ops(op_types & _POPTRANSFORMER_OPS):
-            wanted = list(dict.fromkeys(self._outputs.values()))
-            self._route = route(self.graph, wanted, program, device)
+        graph, wanted = self.graph, list(dict.fromkeys(self._outputs.values()))
+        op_types = {node.op_type for node in graph.nodes}
+        with custom_ops(op_types, device):
+            if fits_poprt(op_types, program, device):
+                # An executable's weights are fixed, so they are streamed.
+                model = graph.model(wanted).SerializeToString()
+                self._route: PopRTRoute | PopARTRoute = PopRTRoute(model, wanted, program)
+            else:
+                shapes = graph.variables.items()
+                blanks = {name: np.zeros(shape, graph.dtype(name)) for name, shape in shapes}
+                model = graph.model(wanted, blanks).SerializeToString()
+                self._route = PopARTRoute(model, wanted, program, device, constant_weights=False)
 
     def _build(self, program: Program) -> None:
         from ipuverify._device.graphs.poprt.builder import Graph
@@ -91,7 +88,9 @@ class OnnxProgram(Compiled):
         # Neither route has a replica dimension when there is one replica.
         alone = self.program.replicas == 1
         fed = {name: np.array(x[0, ...] if alone else x, order="C") for name, x in inputs.items()}
-        got = self._route.run(fed)
+        # PopART's indices are int32, where ONNX's are int64.
+        results = self._route.run(fed).items()
+        got = {tensor: x.astype(self.graph.dtype(tensor), copy=False) for tensor, x in results}
         outputs = {name: got[t][None] if alone else got[t] for name, t in self._outputs.items()}
         # No ONNX node writes to its input.
         return outputs, []
@@ -100,10 +99,8 @@ class OnnxProgram(Compiled):
         self._route.close()
 
 
-class _PopRT:
-    """An executable's weights are fixed, so they are streamed: one compile serves every case."""
-
-    def __init__(self, graph: Graph, outputs: list[str], program: Program, device: str) -> None:
+class PopRTRoute:
+    def __init__(self, model: bytes | str, outputs: list[str], program: Program) -> None:
         from poprt import compiler, runtime
 
         options = compiler.CompilerOptions()
@@ -111,8 +108,8 @@ class _PopRT:
         options.batches_per_step = 1
         options.partials_type = _partials(program)
         options.ipu_version = runtime.DeviceManager().ipu_hardware_version()
-        model = graph.model(outputs).SerializeToString()
-        executable = compiler.Compiler.compile(model, outputs, options)
+        with compiling():
+            executable = compiler.Compiler.compile(model, outputs, options)
         config = runtime.RuntimeConfig()
         # Otherwise an idle runner feeds itself dummy data, which would move a KV cache on.
         config.timeout_ns = 0
@@ -127,7 +124,10 @@ class _PopRT:
     def run(self, inputs: Arrays) -> Arrays:
         given = {**inputs, **self._weights}
         # The compiler drops inputs that nothing reads.
-        fed = {each.name: given[each.name] for each in self._runner.get_execute_inputs()}
+        fed = {
+            each.name: given[each.name].astype(each.numpy_data_type(), copy=False)
+            for each in self._runner.get_execute_inputs()
+        }
         outputs = {
             each.name: np.zeros(each.shape, each.numpy_data_type())
             for each in self._runner.get_execute_outputs()
@@ -140,8 +140,16 @@ class _PopRT:
         vars(self).pop("_runner", None)
 
 
-class _PopART:
-    def __init__(self, graph: Graph, outputs: list[str], program: Program, device: str) -> None:
+class PopARTRoute:
+    def __init__(
+        self,
+        model: bytes | str,
+        outputs: list[str],
+        program: Program,
+        device: str,
+        *,
+        constant_weights: bool,
+    ) -> None:
         import popart
 
         options = popart.SessionOptions()
@@ -149,9 +157,7 @@ class _PopART:
         options.replicatedGraphCount = program.replicas
         options.partialsTypeMatMuls = _partials(program)
         options.enableStochasticRounding = program.rounding == "stochastic"
-        options.constantWeights = False  # type: ignore[attr-defined]
-        blanks = {v: np.zeros(shape, graph.dtype(v)) for v, shape in graph.variables.items()}
-        model = graph.model(outputs, blanks).SerializeToString()
+        options.constantWeights = constant_weights
         flow = popart.DataFlow(1, {name: popart.AnchorReturnType("ALL") for name in outputs})
         ipus = 1 << (program.replicas - 1).bit_length()
         if device == "ipu_hw":
@@ -159,10 +165,12 @@ class _PopART:
         else:
             self._device = popart.DeviceManager().createIpuModelDevice({"numIPUs": ipus})
         try:
-            self._session = popart.InferenceSession(
-                fnModel=model, dataFlow=flow, deviceInfo=self._device, userOptions=options
-            )
-            self._session.prepareDevice()
+            with compiling():
+                self._session = popart.InferenceSession(
+                    fnModel=model, dataFlow=flow, deviceInfo=self._device, userOptions=options
+                )
+                self._session.prepareDevice()
+            self._session.weightsFromHost()
         except BaseException:
             self.close()
             raise
@@ -184,6 +192,20 @@ class _PopART:
         self._device.detach()
 
 
+def import_sdk() -> None:
+    try:
+        # popart refuses to load after onnx. Both routes need poprt, which registers Remap.
+        for module in ("popart", "onnx", "poprt.compiler", "poprt.runtime"):
+            importlib.import_module(module)
+    except ImportError as error:
+        raise Unsupported(f"ONNX graphs need PopRT in the SDK's Python: {error}") from None
+
+
+def fits_poprt(op_types: set[str], program: Program, device: str) -> bool:
+    plain = program.replicas == 1 and program.rounding == "nearest"
+    return plain and device == "ipu_hw" and not op_types & _COLLECTIVES
+
+
 def _partials(program: Program) -> str:
     """Always set, as PopRT defaults to half and PopART to float."""
     return "half" if program.partials == "float16" else "float"
@@ -203,8 +225,14 @@ def _require_fp8() -> None:
 
 
 @contextlib.contextmanager
-def _custom_ops(needed: set[str]) -> Iterator[None]:
+def custom_ops(op_types: set[str], device: str) -> Iterator[None]:
     """Loads PopTransformer's ops, which look for their codelets two folders up from the current."""
+    if device == "ipu_model" and op_types & _CHIP_ONLY_OPS:
+        names = " and ".join(sorted(op_types & _CHIP_ONLY_OPS))
+        raise Unsupported(f"PopTransformer builds the codelets of {names} for real chips only")
+    if "FP8MatMulWithoutShapeInfer" in op_types and device == "ipu_hw":
+        _require_fp8()
+    needed = op_types & _POPTRANSFORMER_OPS
     if not needed or _emulated():
         yield
         return

@@ -1,7 +1,8 @@
-"""The entries of the op table that only ONNX graphs use. `graphcore` has checked their inputs."""
+"""The entries of the op table that only ONNX graphs use. Lowering has checked their inputs."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from .. import arithmetic, fp8, norms
 from ..arithmetic import FLOAT, HALF
 from ..ops import OPS, Call, Op, Spec
 from ..ops.elementwise import power_of_two
-from ..ops.table import aligned, same
+from ..ops.table import aligned, broadcast, same
 
 CODES = np.dtype("uint8")
 
@@ -18,6 +19,89 @@ CODES = np.dtype("uint8")
 def _unstable_softmax(c: Call, x: np.ndarray) -> np.ndarray:
     powers = c.round(np.exp(x))
     return c.round(powers * c.round(1 / arithmetic.total(c.fpu, powers, (x.ndim - 1,))))
+
+
+def _rows_from(c: Call, x: np.ndarray, axis: int) -> tuple[Call, np.ndarray]:
+    """Before opset 13 a softmax spans every axis from `axis` on."""
+    rows = x.reshape(len(x), -1, math.prod(c.out.shape[axis:]))
+    spec = c.out._replace(shape=rows.shape[1:])
+    return Call(c.fpu, [spec], spec), rows
+
+
+def _softmax(c: Call, x: np.ndarray, axis: int, stable: bool) -> np.ndarray:
+    c, rows = _rows_from(c, x, axis)
+    out = OPS["softmax"].compute(c, rows, axis=1) if stable else _unstable_softmax(c, rows)
+    return out.reshape(x.shape)
+
+
+def _log_softmax(c: Call, x: np.ndarray, axis: int) -> np.ndarray:
+    """poplibs keeps only the sum in float32."""
+    c, rows = _rows_from(c, x, axis)
+    shifted = c.round(rows - rows.max(2, keepdims=True))
+    whole = arithmetic.total(c.fpu, c.round(np.exp(shifted)), (2,))
+    return c.round(shifted - c.round(np.log(whole))).reshape(x.shape)
+
+
+def _erf(c: Call, x: np.ndarray) -> np.ndarray:
+    """In float16 it is Abramowitz and Stegun's 7.1.25, which is off by up to 2.5e-5."""
+    if c.out.dtype != HALF or not c.fpu.hardware:
+        return c.round(arithmetic.erf(x))
+    t = 1 / (1 + 0.47047 * np.abs(x))
+    tail = t * (0.3480242 + t * (-0.0958798 + t * 0.7478556)) * np.exp(-x * x)
+    return c.round(np.copysign(1 - tail, x))
+
+
+def _gemm(
+    c: Call, a: Any, b: Any, *bias: Any, turned: Any, partials: np.dtype, alpha: float, beta: float
+) -> np.ndarray:
+    """PopART rewrites it as a matmul, two scalings and an addition, each of which rounds."""
+    a, b = (x.swapaxes(1, 2) if turn else x for x, turn in zip((a, b), turned))
+    call = c._replace(inputs=[Spec(x.shape[1:], c.out.dtype) for x in (a, b)])
+    out = _scale(c, OPS["matmul"].compute(call, a, b, partials=partials), alpha)
+    return c.round(np.add(*aligned(out, _scale(c, bias[0], beta)))) if bias else out
+
+
+def _scale(c: Call, x: np.ndarray, factor: float) -> np.ndarray:
+    """The factor is stored in the tensor's own type."""
+    return x if factor == 1 else c.round(x * float(c.out.dtype.type(factor)))
+
+
+def _gather(c: Call, x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """A negative index counts from the end."""
+    indices = np.where(indices < 0, indices + x.shape[axis + 1], indices)
+    return OPS["gather"].compute(c, x, indices, axis=axis, zero_outside=False)
+
+
+def _grouped_gather_shape(x: Spec, indices: Spec, axis: int) -> Spec:
+    return Spec((*x.shape[:axis], *indices.shape[1:], *x.shape[axis + 1 :]), x.dtype)
+
+
+def _grouped_gather(c: Call, x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """Each entry of the first axis has indices of its own."""
+    groups = [_gather(c, x[:, i], indices[:, i], axis - 1) for i in range(x.shape[1])]
+    return np.stack(groups, 1)
+
+
+def _random(c: Call, stream: np.random.Generator, mean: float, scale: float) -> np.ndarray:
+    """The right distribution, but not an IPU's values."""
+    return c.round(stream.normal(mean, scale, (1, *c.out.shape)))
+
+
+def _fast_norm(c: Call, x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float) -> Any:
+    """Its kernel is closed, so it is taken to be the group norm of one group that it replaces."""
+    rows = Spec((c.out.size // c.inputs[1].size, c.inputs[1].size), c.out.dtype)
+    call = Call(c.fpu, [rows, *c.inputs[1:]], rows)
+    y, *statistics = OPS["group_norm"].compute(call, x, gamma, beta, groups=1, eps=eps)
+    return [y.reshape(-1, *c.out.shape), *statistics]
+
+
+def _fast_norm_shape(x: Spec, gamma: Spec, beta: Spec, eps: float) -> list[Spec]:
+    rows = Spec((x.size // gamma.size, gamma.size), x.dtype)
+    return [x, *OPS["group_norm"].shape(rows, gamma, beta)[1:]]
+
+
+def _bitwise(function: Any) -> Op:
+    return Op(broadcast, lambda c, *arrays: function(*aligned(*arrays)), kind="exact")
 
 
 def _norm_ce(c: Call, x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float) -> Any:
@@ -95,6 +179,23 @@ def _all_reduce_product(c: Call, x: np.ndarray, group: Any) -> np.ndarray:
 
 
 OPS.update(
+    # For these, ONNX's own inference stands in for a shape rule.
+    onnx_softmax=Op(same, _softmax),
+    onnx_log_softmax=Op(same, _log_softmax),
+    onnx_erf=Op(same, _erf),
+    onnx_gemm=Op(same, _gemm),
+    onnx_gather=Op(same, _gather, kind="exact"),
+    onnx_random=Op(same, _random),
+)
+OPS.update(
+    onnx_scale=Op(same, _scale),
+    square=Op(same, lambda c, x: c.round(x * x)),
+    grouped_gather=Op(_grouped_gather_shape, _grouped_gather, kind="exact"),
+    fast_norm=Op(_fast_norm_shape, _fast_norm),
+    bitwise_and=_bitwise(np.bitwise_and),
+    bitwise_or=_bitwise(np.bitwise_or),
+    bitwise_xor=_bitwise(np.bitwise_xor),
+    bitwise_not=_bitwise(np.bitwise_not),
     unstable_softmax=Op(same, _unstable_softmax),
     norm_ce=Op(same, _norm_ce),
     kv_cache=Op(_cache_shape, _kv_cache, kind="exact"),

@@ -1,11 +1,10 @@
-"""Standard nodes. Each runs alone on ONNX Runtime, with float32 in the place of float16, and its
-result is then stored as an IPU stores it. The few that an IPU rounds inside use the op table.
+"""Standard nodes. Those that popxl has too, or that an IPU rounds inside, use the op table. Each
+other runs alone on ONNX Runtime, in a wider type, and its result is stored as an IPU stores it.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -14,21 +13,34 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from .. import SdkError
-from ..arithmetic import FLOAT, HALF, widen
+from ..arithmetic import FLOAT, HALF
 from ..ops import OPS, Call, Op, Spec
-from ..ops.table import same
-from .settings import SessionChoices
+from ..ops.table import checked_axis, common_dtype, same
+from .settings import Lowered, SessionChoices
 
+INT32, INT64 = np.dtype("int32"), np.dtype("int64")
+
+_ARITHMETIC = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Pow": "pow"}
+_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _EXACT_NAMES = """
-    Abs And ArgMax ArgMin Ceil Clip Concat Constant ConstantOfShape Equal Expand Flatten Floor
-    Gather Greater Identity Less Max Min Neg Not Or Pad ReduceMax ReduceMin Relu Reshape Shape Sign
-    Slice Split Squeeze Tile Transpose Unsqueeze Where
+    Abs And ArgMax ArgMin Ceil Clip Concat ConstantOfShape Dropout Equal Expand Floor GatherElements
+    GatherND Greater IsInf IsNaN Less Max Min Neg Not OneHot Or Pad ReduceMax ReduceMin Relu Round
+    ScatterElements ScatterND Sign Slice Split Tile Xor
 """
 _ROUNDED_NAMES = """
-    Add Cast Cos Div Erf Exp Log MatMul Mul Pow Reciprocal ReduceMean ReduceSum ReduceSumSquare
-    Sigmoid Sin Softmax Sqrt Sub Tanh
+    Conv Cos CumSum Elu Exp HardSigmoid LeakyRelu Log Mean Mod Range Reciprocal ReduceL2
+    ReduceMean ReduceProd ReduceSum ReduceSumSquare Sigmoid Sin Softplus Sqrt Sum Tanh
 """
-_EXACT, _ROUNDED = frozenset(_EXACT_NAMES.split()), frozenset(_ROUNDED_NAMES.split())
+_TABLE_NAMES = "Cast Erf Gather Gemm LogSoftmax MatMul RandomNormal Softmax TopK Transpose Where"
+_EXACT = frozenset(_EXACT_NAMES.split())
+SUPPORTED = _EXACT.union(_ARITHMETIC, _RESHAPES, _ROUNDED_NAMES.split(), _TABLE_NAMES.split())
+
+# PopART takes more types than an op's own opset does, such as floats in Equal. So a node is checked
+# and run as of this opset, the last before axes became inputs,
+_WIDEST_OPSET = 12
+# unless it is older than the opset in which its attributes changed.
+_CHANGED_IN = {"Clip": 11, "Dropout": 12, "Pad": 11, "Slice": 10}
+_NUMPY_BROADCASTS_FROM = 7
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -39,13 +51,17 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     }
 
 
+def device_dtype(dtype: np.dtype, what: str) -> np.dtype:
+    if dtype.kind not in "biuf" or not dtype.name.startswith(("bool", "int", "uint", "float")):
+        raise SdkError(f"{what} is {dtype}, which an IPU does not have")
+    return dtype
+
+
 def spec_of(declared: onnx.TypeProto, what: str) -> Spec:
     tensor = declared.tensor_type
     if not tensor.HasField("shape") or not all(d.HasField("dim_value") for d in tensor.shape.dim):
         raise SdkError(f"{what} has no static shape, which an IPU needs")
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    if dtype.kind not in "biuf" or dtype.name == "bfloat16":
-        raise SdkError(f"{what} is {dtype}, which an IPU does not have")
+    dtype = device_dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type), what)
     return Spec(tuple(dim.dim_value for dim in tensor.shape.dim), dtype)
 
 
@@ -53,57 +69,128 @@ def _type_of(shape: Sequence[int] | None, dtype: np.dtype) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
-def infer(
-    node: onnx.NodeProto, opset: int, specs: Mapping[str, Spec], constants: Mapping[str, np.ndarray]
-) -> list[Spec]:
-    """The node's outputs, by ONNX's own rules."""
-    if node.domain not in ("", "ai.onnx") or node.op_type not in _EXACT | _ROUNDED:
-        raise SdkError(f"the emulator has no such op in the domain {node.domain or 'ai.onnx'!r}")
-    types = {name: _type_of(*specs[name][:2]) for name in node.input if name}
-    # Only integers can decide a shape.
-    known = [name for name in types if name in constants and constants[name].dtype.kind == "i"]
-    data = {name: numpy_helper.from_array(constants[name]) for name in known}
+def _long(dtype: np.dtype) -> np.dtype:
+    """ONNX wants shapes in int64, where PopART takes int32 too."""
+    return INT64 if dtype == INT32 else dtype
+
+
+def _version(op_type: str, opset: int) -> int:
     try:
-        schema = onnx.defs.get_schema(node.op_type, opset)
+        onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        raise SdkError(f"opset {opset} has no such op") from None
+    return opset if opset < _CHANGED_IN.get(op_type, _NUMPY_BROADCASTS_FROM) else _WIDEST_OPSET
+
+
+def _infer(
+    node: onnx.NodeProto, version: int, specs: Mapping[str, Spec], known: Mapping[str, np.ndarray]
+) -> list[Spec]:
+    """The node's outputs, by ONNX's own rules, but for the width of integers."""
+    given = {name: specs[name] for name in node.input if name}
+    types = {name: _type_of(spec.shape, _long(spec.dtype)) for name, spec in given.items()}
+    if node.op_type == "Clip" and version < _CHANGED_IN["Clip"] and len(given) == 1:
+        return list(given.values())  # PopART clips integers too
+    data = {name: numpy_helper.from_array(x.astype(_long(x.dtype))) for name, x in known.items()}
+    try:
+        schema = onnx.defs.get_schema(node.op_type, version)
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise SdkError(" ".join(str(error).split())) from None
-    return [spec_of(found.get(name, onnx.TypeProto()), "its output") for name in node.output]
+    outputs = [spec_of(found.get(name, onnx.TypeProto()), "its output") for name in node.output]
+    if node.op_type in ("Cast", "ConstantOfShape", "OneHot"):
+        return outputs
+    integers = [spec.dtype for spec in given.values() if _long(spec.dtype) == INT64]
+    width = INT32 if node.op_type in ("ArgMax", "ArgMin") else next(iter(integers), INT64)
+    return [spec._replace(dtype=width) if spec.dtype == INT64 else spec for spec in outputs]
 
 
 def lower(
     node: onnx.NodeProto,
     opset: int,
-    inputs: Sequence[Spec],
-    outputs: Sequence[Spec],
+    specs: Mapping[str, Spec],
+    known: Mapping[str, np.ndarray],
     settings: SessionChoices,
-) -> tuple[str, dict[str, Any]]:
-    """The entry of the op table that computes the node, and its attributes."""
-    op_type, attributes, half = node.op_type, attributes_of(node), outputs[0].dtype == HALF
-    if op_type == "Constant":
-        return "", {"value": numpy_helper.to_array(attributes["value"])}
-    if op_type == "MatMul" and settings.partials_of(attributes) == HALF and half:
-        return "matmul", {"partials": HALF}
-    if op_type == "ReduceMean" and half:
-        rank = len(inputs[0].shape)
-        axes = tuple(axis % rank for axis in attributes.get("axes", range(rank)))
-        return "mean", {"axes": axes, "keepdims": bool(attributes.get("keepdims", 1))}
-    if op_type == "Softmax" and half:
-        return "onnx_softmax", {"axis": attributes.get("axis", 1)}
+) -> Lowered:
+    """`known` holds the inputs that are small constants."""
+    if node.domain not in ("", "ai.onnx") or node.op_type not in SUPPORTED:
+        raise SdkError(f"the emulator has no such op in the domain {node.domain or 'ai.onnx'!r}")
+    version, inputs = _version(node.op_type, opset), [specs[name] for name in node.input if name]
+    if node.op_type == "TopK" and inputs:
+        return _top_k(node, inputs[0], known)
+    outputs = _infer(node, version, specs, known)
+    if node.op_type in _RESHAPES:
+        OPS["reshape"].shape(inputs[0], outputs[0].shape)
+        return Lowered("reshape", {"shape": outputs[0].shape}, outputs, operands=1)
+    if entry := _table_entry(node, version, inputs, settings):
+        return Lowered(*entry, outputs)
     bare = helper.make_node(
-        op_type,
+        node.op_type,
         [name and f"in{i}" for i, name in enumerate(node.input)],
         [f"out{i}" for i in range(len(outputs))],
     )
-    if op_type == "Cast" and half:
-        bare.attribute.append(helper.make_attribute("to", onnx.TensorProto.FLOAT))
-    else:
-        bare.attribute.extend(each for each in node.attribute if not each.name.startswith("__"))
-    dtypes = tuple(FLOAT if spec.dtype == HALF else spec.dtype for spec in inputs)
-    session = _session(bare.SerializeToString(), opset, dtypes)
-    exact = op_type in _EXACT or (op_type == "Cast" and inputs[0].dtype == outputs[0].dtype)
-    names = [name for name in bare.input if name]
-    return "onnx_exact" if exact else "onnx_rounded", {"session": session, "names": names}
+    bare.attribute.extend(each for each in node.attribute if not each.name.startswith("__"))
+    dtypes = tuple(FLOAT if spec.dtype == HALF else _long(spec.dtype) for spec in inputs)
+    attributes = {
+        "session": _session(bare.SerializeToString(), version, dtypes),
+        "feeds": dict(zip(filter(None, bare.input), dtypes)),
+        "results": [FLOAT if spec.dtype == HALF else spec.dtype for spec in outputs],
+    }
+    return Lowered("onnx_exact" if node.op_type in _EXACT else "onnx_rounded", attributes, outputs)
+
+
+def _top_k(node: onnx.NodeProto, x: Spec, known: Mapping[str, np.ndarray]) -> Lowered:
+    """ONNX wants k as a list of one, where PopART takes a scalar too."""
+    given = attributes_of(node)
+    k = np.asarray(given.get("k", known.get(node.input[-1], ())))
+    if k.size != 1:
+        raise SdkError("k must be one constant")
+    axis = checked_axis(given.get("axis", -1), len(x.shape))
+    attributes = {"k": k.item(), "axis": axis, "largest": bool(given.get("largest", 1))}
+    return Lowered("topk", attributes, OPS["topk"].shape(x, **attributes), operands=1)
+
+
+def _table_entry(
+    node: onnx.NodeProto, version: int, inputs: Sequence[Spec], settings: SessionChoices
+) -> tuple[str, dict[str, Any]] | None:
+    op_type, attributes = node.op_type, attributes_of(node)
+    if op_type == "RandomNormal":
+        mean, scale = attributes.get("mean", 0.0), attributes.get("scale", 1.0)
+        return "onnx_random", {"stream": np.random.default_rng(0), "mean": mean, "scale": scale}
+    rank = len(inputs[0].shape)
+    if op_type in _ARITHMETIC:
+        common_dtype(*inputs)
+        return _ARITHMETIC[op_type], {}
+    if op_type == "Cast":
+        return "cast", {"dtype": helper.tensor_dtype_to_np_dtype(attributes["to"])}
+    if op_type == "Clip" and version < _CHANGED_IN["Clip"]:
+        return "clip", {
+            "low": attributes.get("min", -np.inf),
+            "high": attributes.get("max", np.inf),
+        }
+    if op_type == "Erf":
+        return "onnx_erf", {}
+    if op_type == "Gather":
+        return "onnx_gather", {"axis": attributes.get("axis", 0) % rank}
+    if op_type == "Gemm":
+        factors = {name: attributes.get(name, 1.0) for name in ("alpha", "beta")}
+        turned = attributes.get("transA", 0), attributes.get("transB", 0)
+        partials = settings.partials_of(attributes)
+        return "onnx_gemm", {"turned": turned, "partials": partials, **factors}
+    if op_type == "LogSoftmax":
+        return "onnx_log_softmax", {"axis": attributes.get("axis", 1)}
+    if op_type == "MatMul":
+        partials = settings.partials_of(attributes)
+        OPS["matmul"].shape(*inputs, partials=partials)
+        return "matmul", {"partials": partials}
+    if op_type == "ReduceMean" and inputs[0].dtype.kind == "f":
+        axes = tuple(sorted(axis % rank for axis in attributes.get("axes", range(rank))))
+        return "mean", {"axes": axes, "keepdims": bool(attributes.get("keepdims", 1))}
+    if op_type == "Softmax":
+        stable = settings.stable_softmax
+        return "onnx_softmax", {"axis": attributes.get("axis", 1), "stable": stable}
+    if op_type == "Transpose":
+        return "transpose", {"permutation": tuple(attributes.get("perm", range(rank)[::-1]))}
+    return ("where", {}) if op_type == "Where" else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -132,32 +219,27 @@ def _session(node_bytes: bytes, opset: int, dtypes: tuple[np.dtype, ...]) -> Any
         raise SdkError(f"ONNX Runtime cannot run it: {error}") from None
 
 
-def _exact(c: Call, *arrays: np.ndarray, session: Any, names: list[str]) -> list[np.ndarray]:
-    feeds = (
-        {name: np.asarray(x[row % len(x), ...], order="C") for name, x in zip(names, arrays)}
-        for row in range(max(map(len, arrays)))
-    )
+def _exact(
+    c: Call,
+    *arrays: np.ndarray,
+    session: Any,
+    feeds: Mapping[str, np.dtype],
+    results: Sequence[np.dtype],
+) -> list[np.ndarray]:
+    def feed(row: int) -> dict[str, np.ndarray]:
+        given = zip(feeds.items(), arrays)
+        return {name: np.asarray(x[row % len(x), ...], dtype, "C") for (name, dtype), x in given}
+
     try:
-        results = [session.run(None, feed) for feed in feeds]
+        rows = [session.run(None, feed(row)) for row in range(max(map(len, arrays)))]
     except Exception as error:
-        raise SdkError(f"ONNX Runtime cannot run it: {error}") from None
-    stacks = map(np.stack, zip(*results))
-    return [widen(x) if x.dtype == HALF else x for x in stacks]
+        raise SdkError(f"ONNX Runtime cannot run it: {' '.join(str(error).split())}") from None
+    return [np.stack(x).astype(dtype, copy=False) for x, dtype in zip(zip(*rows), results)]
 
 
 def _rounded(c: Call, *arrays: np.ndarray, **attributes: Any) -> list[np.ndarray]:
     return [c.round(x) for x in _exact(c, *arrays, **attributes)]
 
 
-def _softmax(c: Call, x: np.ndarray, axis: int) -> np.ndarray:
-    """Before opset 13 it spans every axis from `axis` on."""
-    rows = x.reshape(len(x), -1, math.prod(c.out.shape[axis:]))
-    return OPS["softmax"].compute(c, rows, axis=1).reshape(x.shape)
-
-
-# `infer` stands in for their shape rules.
-OPS.update(
-    onnx_exact=Op(same, _exact, kind="exact"),
-    onnx_rounded=Op(same, _rounded),
-    onnx_softmax=Op(same, _softmax),
-)
+# `_infer` stands in for their shape rules.
+OPS.update(onnx_exact=Op(same, _exact, kind="exact"), onnx_rounded=Op(same, _rounded))

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ipuverify._device.onnx_protos import stack_now
 from ipuverify._device.worker.program import Arrays
 from ipuverify._errors import UsageError
 
@@ -169,7 +170,7 @@ class Graph:
     ) -> onnx.NodeProto:
         name = self.getNameScope(f"{name or op_type}_{len(self.nodes)}")
         outputs = [f"{name}:{index}" for index in range(count)]
-        node = helper.make_node(op_type, inputs, outputs, name, domain=domain)
+        node = helper.make_node(op_type, inputs, outputs, name, stack_now(), domain)
         node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
         self.nodes.append(node)
         return node

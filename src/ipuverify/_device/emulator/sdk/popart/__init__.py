@@ -1,4 +1,4 @@
-"""The parts of PopART that popxl programs use, emulated."""
+"""The parts of PopART that popxl programs and PopTransformer use, emulated."""
 
 # ruff: noqa: E402, F401
 
@@ -35,11 +35,30 @@ from ._devices import (
     DeviceType,
     SyncPattern,
 )
-from ._options import CommGroupType, DataType, SessionOptions, VariableSettings, VirtualGraphMode
+from ._inference import AnchorReturnType, DataFlow, InferenceSession, PyStepIO, PyWeightsIO
+from ._options import (
+    CollectiveOperator,
+    CommGroup,
+    CommGroupType,
+    DataType,
+    SessionOptions,
+    VariableRetrievalMode,
+    VariableSettings,
+    VirtualGraphMode,
+)
+from ._tensors import InputSettings, ReplicatedStreamMode, TensorInfo
+
+_LEVELS = {"OFF": _logging.CRITICAL + 1, "TRACE": _logging.DEBUG}
 
 
-def getLogger(name: str = "all") -> _logging.Logger:
-    return _logging.getLogger(f"popart.{name}")
+class _Logger(_logging.LoggerAdapter):
+    def setLevel(self, level: _Any) -> None:
+        """PopART has two levels that Python lacks."""
+        super().setLevel(_LEVELS.get(level, level))
+
+
+def getLogger(name: str = "all") -> _Logger:
+    return _Logger(_logging.getLogger(f"popart.{name}"), {})
 
 
 def versionString() -> str:
@@ -47,9 +66,9 @@ def versionString() -> str:
 
 
 def __getattr__(name: str) -> _Any:
-    """The ONNX half of the API loads on first use, as it needs more than numpy."""
-    if not name.startswith("_") and _importing.find_spec("popart._inference"):
-        inference = __import__("popart._inference", fromlist=[name])
-        if hasattr(inference, name):
-            return getattr(inference, name)
+    """The builder loads on first use, as it needs more than numpy."""
+    if name == "Builder":
+        from ._builder import Builder
+
+        return Builder
     raise AttributeError(f"popart.{name} does not exist or is not implemented by the emulator")

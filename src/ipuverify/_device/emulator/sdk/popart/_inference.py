@@ -1,16 +1,16 @@
-"""PopART's session for ONNX models. Every public name here is also one of `popart`."""
+"""PopART's session for ONNX models."""
 
 from __future__ import annotations
 
-import typing as _typing
+from typing import Any, Mapping
 
-import numpy as _np
+import numpy as np
 
 from ipuverify._device import emulator
 
 from . import _devices, _options
 
-_Arrays = _typing.Mapping[str, _np.ndarray]
+_Arrays = Mapping[str, np.ndarray]
 
 
 class AnchorReturnType:
@@ -21,7 +21,7 @@ class AnchorReturnType:
 
 
 class DataFlow:
-    def __init__(self, batchesPerStep: int, anchorTensors: _typing.Any) -> None:
+    def __init__(self, batchesPerStep: int, anchorTensors: Any) -> None:
         if batchesPerStep < 1:
             raise emulator.SdkError("'Batches per step' must be greater than zero")
         if not isinstance(anchorTensors, dict):
@@ -49,7 +49,7 @@ class InferenceSession:
         userOptions: _options.SessionOptions | None = None,
         name: str = "inference",
     ) -> None:
-        # Imported here, as looking up any unknown name of `popart` loads this module.
+        # Imported here, as it needs more than numpy.
         from ipuverify._device.emulator.onnx_graph import Model, SessionChoices
 
         options = userOptions or _options.SessionOptions()
@@ -66,11 +66,14 @@ class InferenceSession:
             stochastic=hardware and options.enableStochasticRounding,
             hardware=hardware,
             trap=hardware and options.enableFloatingPointChecks,
-            constant_weights=getattr(options, "constantWeights", True),
+            constant_weights=options.constantWeights,
+            stable_softmax=not options.enableNonStableSoftmax,
+            stable_norm=options.enableStableNorm,
+            strided_groups=options.groupNormStridedChannelGrouping,
         )
         self._model = Model(fnModel, settings)
-        self._model.require(list(dataFlow._anchors))
-        self._written: dict[str, _np.ndarray] = {}
+        self._inputs = self._model.inputs_for(list(dataFlow._anchors))
+        self._written: dict[str, np.ndarray] = {}
         self._prepared, self._loaded = False, settings.constant_weights or not self._model.weights
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
@@ -83,7 +86,7 @@ class InferenceSession:
         if self._model.settings.constant_weights:
             raise emulator.SdkError("Cannot call writeWeights when constantWeights is set")
         known = weightsIo._weights.keys() & self._model.weights.keys()
-        self._written.update((name, _np.array(weightsIo._weights[name])) for name in known)
+        self._written.update((name, np.array(weightsIo._weights[name])) for name in known)
 
     def weightsFromHost(self) -> None:
         self._require_device("weightsFromHost")
@@ -91,13 +94,13 @@ class InferenceSession:
             self._model.write(*self._written.popitem())
         self._loaded = True
 
-    def initAnchorArrays(self) -> dict[str, _np.ndarray]:
+    def initAnchorArrays(self) -> dict[str, np.ndarray]:
         """Arrays lead with (batches, replicas), less either axis if its length is 1."""
         arrays = {}
         for name, anchor in self.dataFlow._anchors.items():
             spec = self._model.specs[name]
             leading = self.dataFlow._batches if anchor._every_batch else 1, self.replicationFactor
-            arrays[name] = _np.zeros([*(n for n in leading if n > 1), *spec.shape], spec.dtype)
+            arrays[name] = np.zeros([*(n for n in leading if n > 1), *spec.shape], spec.dtype)
         return arrays
 
     def run(self, stepio: PyStepIO, debugName: str = "") -> None:
@@ -105,18 +108,17 @@ class InferenceSession:
         if not self._loaded:
             raise emulator.SdkError("Must call weightsFromHost before run")
         model, count, batches = self._model, self.replicationFactor, self.dataFlow._batches
+        given = {name: self._as_streamed(name, x) for name, x in stepio._inputs.items()}
         inputs = {
-            name: self._slots(
-                stepio._inputs, name, batches, 1 if model.is_broadcast(name) else count
-            )
-            for name in model.inputs
+            name: self._slots(given, name, batches, 1 if model.is_broadcast(name) else count)
+            for name in self._inputs
         }
         outputs = {
             name: self._slots(stepio._outputs, name, batches if anchor._every_batch else 1, count)
             for name, anchor in self.dataFlow._anchors.items()
         }
         for batch in range(batches):
-            fed = {k: _np.broadcast_to(x[batch], (count, *x.shape[2:])) for k, x in inputs.items()}
+            fed = {k: np.broadcast_to(x[batch], (count, *x.shape[2:])) for k, x in inputs.items()}
             for slots, result in zip(outputs.values(), model.run(fed, list(outputs))):
                 slots[batch % len(slots)] = result
 
@@ -124,13 +126,18 @@ class InferenceSession:
         if not (self._prepared and self._device.isAttached):
             raise emulator.SdkError(f"Must call prepareDevice, and stay attached, before {method}")
 
-    def _slots(self, arrays: _Arrays, name: str, *leading: int) -> _np.ndarray:
+    def _as_streamed(self, name: str, array: np.ndarray) -> np.ndarray:
+        """An int32 stream takes int64 data too."""
+        wanted = name in self._inputs and self._model.specs[name].dtype == np.int32
+        return array.astype(np.int32) if wanted and array.dtype == np.int64 else array
+
+    def _slots(self, arrays: _Arrays, name: str, *leading: int) -> np.ndarray:
         """A checked view of a stream's array. As in PopART, only its size counts, not its shape."""
         if name not in arrays:
             raise emulator.SdkError(f"No tensor {name!r} provided in PyStepIO")
         array, spec = arrays[name], self._model.specs[name]
         shape = (*leading, *spec.shape)
-        if array.dtype != spec.dtype or array.size != _np.prod(shape):
+        if array.dtype != spec.dtype or array.size != np.prod(shape):
             raise emulator.SdkError(
                 f"{name!r} takes {spec.dtype} of shape {shape}, "
                 f"not {array.dtype} of shape {array.shape}"

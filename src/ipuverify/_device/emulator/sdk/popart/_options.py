@@ -9,7 +9,13 @@ from typing import Any
 from ipuverify._device.emulator.ops.collectives import Group
 from ipuverify._device.emulator.replicas import members
 
-CommGroupType = Enum("CommGroupType", "All Consecutive Orthogonal Ungrouped")
+CommGroupType = Enum("CommGroupType", "All Consecutive Orthogonal Ungrouped", start=0)
+CollectiveOperator = Enum(
+    "CollectiveOperator", "Add Mean Mul Min Max LogicalAnd LogicalOr SquareAdd Local", start=0
+)
+VariableRetrievalMode = Enum(
+    "VariableRetrievalMode", "OnePerGroup AllReduceReplicas AllReplicas", start=0
+)
 VirtualGraphMode = Enum("VirtualGraphMode", "Off Manual Auto ExecutionPhases")
 DataType = Enum(
     "DataType",
@@ -22,12 +28,12 @@ _INERT = """
     accumulateOuterFragmentSettings accumulationAndReplicationReductionType accumulationFactor
     accumulatorTensorLocationSettings activationTensorLocationSettings aliasZeroCopy
     autoRecomputation automaticLossScalingSettings batchSerializationSettings bufferingDepthMap
-    compileEngine constantWeights createImplicitPipeliningFwdOnlyProgram customCodeletCompileFlags
+    compileEngine createImplicitPipeliningFwdOnlyProgram customCodeletCompileFlags
     customCodelets decomposeGradSum defaultBufferingDepth defaultPrefetchBufferingDepth
     delayVarUpdates disableGradAccumulationTensorStreams disableOptimizerStateTensorStreams
     dotChecks dotOpNames enableConstantFoldingOfMultipleConsumers enableEfficientOverlapIOTopoCons
     enableExplicitMainLoops enableFullyConnectedPass enableGradientAccumulation
-    enableLoadAndOffloadRNGState enableMergeExchange enableNonStableSoftmax enableOutlining
+    enableLoadAndOffloadRNGState enableMergeExchange enableOutlining
     enableOutliningCopyCostPruning enablePipelining enablePrefetchDatastreams
     enableSupportedDataTypeCasting enableVariablesCaching ensureFp32LossScaleTensor
     executionPhaseSettings experimentalSettings explicitRecomputation exportPoplarComputationGraph
@@ -53,11 +59,13 @@ class SessionOptions:
     __slots__ = (
         *_INERT.split(),
         "cachePath",
+        "constantWeights",
         "convolutionOptions",
         "enableDistributedReplicatedGraphs",
         "enableEngineCaching",
         "enableFloatingPointChecks",
         "enableInplaceAmbiguityChecking",
+        "enableNonStableSoftmax",
         "enableReplicatedGraphs",
         "enableStableNorm",
         "enableStochasticRounding",
@@ -79,6 +87,8 @@ class SessionOptions:
         self.partialsTypeMatMuls = ""
         self.enableStochasticRounding = False
         self.enableStableNorm = False
+        self.enableNonStableSoftmax = False
+        self.constantWeights = True
         self.enableFloatingPointChecks = False
         self.groupNormStridedChannelGrouping = False
         self.enableInplaceAmbiguityChecking = False
@@ -108,20 +118,44 @@ class SessionOptions:
         raise AttributeError(f"the emulator has no value for the session option {name}")
 
 
-class VariableSettings:
-    """A constant grouping, as `ReplicaGrouping._to_variable_settings` gives it."""
+class CommGroup:
+    def __init__(self, type: CommGroupType = CommGroupType.All, replicaGroupSize: int = 0) -> None:
+        self.type, self.replicaGroupSize = type, replicaGroupSize
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+
+class VariableSettings:
+    """Which replicas share a variable: a CommGroup, or the constant grouping that popxl gives."""
+
+    def __init__(
+        self,
+        sharedVariableDomain_: CommGroup | Group | None = None,
+        retrievalMode_: VariableRetrievalMode = VariableRetrievalMode.OnePerGroup,
+    ) -> None:
+        self._domain, self._mode = sharedVariableDomain_ or CommGroup(), retrievalMode_
 
     def isUsingCommGroup(self) -> bool:
-        return False
+        return isinstance(self._domain, CommGroup)
 
     def getStride(self) -> int:
-        return self._group.stride
+        return self._group().stride
 
     def getGroupSize(self) -> int:
-        return self._group.size
+        return self._group().size
 
     def groups(self, replicaCount: int) -> list[list[int]]:
-        return [list(replicas) for replicas in members(self._group, replicaCount)]
+        return [list(replicas) for replicas in members(self._group(), replicaCount)]
+
+    def _group(self) -> Group:
+        if isinstance(self._domain, CommGroup):
+            raise NotImplementedError("the emulator does not turn a CommGroup into a grouping")
+        return self._domain
+
+    def _metadata(self) -> dict[str, int]:
+        """What a model says of the variable."""
+        if not isinstance(self._domain, CommGroup):
+            raise NotImplementedError("the emulator's Builder takes only a CommGroup")
+        return {
+            "__comm_group_type": self._domain.type.value,
+            "__comm_group_size": self._domain.replicaGroupSize,
+            "__variable_settings": self._mode.value,
+        }

@@ -21,6 +21,7 @@ class CompilerOptions:
 class _Executable:
     def __init__(self, model: Model, outputs: Sequence[str], ipus: int) -> None:
         self._model, self._outputs, self._ipus = model, list(outputs), ipus
+        self._inputs = model.inputs_for(outputs)
 
 
 class Compiler:
@@ -34,5 +35,4 @@ class Compiler:
             raise SdkError("batches_per_step other than 1 is not emulated")
         serialised = model.SerializeToString() if hasattr(model, "SerializeToString") else model
         checked = Model(serialised, SessionChoices(options.partials_type))
-        checked.require(outputs)
         return _Executable(checked, outputs, options.num_ipus)

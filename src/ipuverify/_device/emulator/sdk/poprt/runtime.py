@@ -46,10 +46,7 @@ class Runner:
         if not isinstance(popef, _Executable):
             raise SdkError("the emulator runs what Compiler.compile returns, and no PopEF file")
         self._device = popart.DeviceManager().acquireAvailableDevice(popef._ipus)
-        self._model, self._outputs = popef._model, popef._outputs
-        # The compiler drops inputs that nothing reads.
-        used = {*self._model.read, *self._outputs}
-        self._inputs = [name for name in self._model.inputs if name in used]
+        self._model, self._inputs, self._outputs = popef._model, popef._inputs, popef._outputs
 
     def get_execute_inputs(self) -> list[_Description]:
         return [_Description(name, self._model.specs[name]) for name in self._inputs]

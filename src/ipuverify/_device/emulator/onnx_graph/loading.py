@@ -1,0 +1,59 @@
+"""Reads an ONNX model as PopART does, which is less strict than `onnx.checker`."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import helper, numpy_helper
+
+from .. import SdkError
+from .graphcore import DOMAIN
+
+# PopART implements these versions of the standard domain.
+OPSETS = range(6, 12)
+
+
+class Loaded(NamedTuple):
+    proto: onnx.ModelProto
+    opset: int
+    folder: str  # from which the names of external data files start
+
+    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        """ONNX's own reader refuses absolute names, which PopART's builder writes."""
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            path = os.path.join(self.folder, entries["location"])
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            flat = np.fromfile(
+                path, dtype, math.prod(tensor.dims), offset=int(entries.get("offset", 0))
+            )
+            return flat.reshape(tuple(tensor.dims))
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise SdkError(f"cannot read the data of {tensor.name!r}: {error}") from None
+
+
+def load(model: bytes | str | os.PathLike[str]) -> Loaded:
+    """`model` is serialised, or names a file."""
+    try:
+        if isinstance(model, (str, os.PathLike)):
+            proto, folder = onnx.load(model, load_external_data=False), os.path.dirname(model)
+        else:
+            proto, folder = onnx.load_from_string(model), ""
+    except (OSError, DecodeError) as error:
+        raise SdkError(f"not a valid ONNX model: {' '.join(str(error).split())}") from None
+    if not proto.HasField("graph"):
+        raise SdkError("not a valid ONNX model: it has no graph")
+    versions = {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import}
+    opset = versions.get("ai.onnx", OPSETS[-1])
+    if opset not in OPSETS:
+        raise SdkError(f"the model is of opset {opset}; PopART has {OPSETS[0]} to {OPSETS[-1]}")
+    if versions.get(DOMAIN, 1) != 1:
+        raise SdkError(f"{DOMAIN} has version 1, not {versions[DOMAIN]}")
+    return Loaded(proto, opset, folder)
