@@ -59,7 +59,7 @@ def questions() -> Iterator[Question]:
 
 def _accumulator(exact: Array, fewest: int) -> Answer:
     """`exact` is [..., gaps], and says which sums lost nothing."""
-    kept = exact.reshape(-1, len(GAPS)).all(0)
+    kept = np.asarray(exact.reshape(-1, len(GAPS)).all(0))
     if kept.all():
         return Answer(f"over {GAPS[-1]} bits")
     if not kept[0]:
