@@ -129,7 +129,7 @@ def _collective_width(evidence: Evidence) -> Answer:
 def _orders() -> dict[tuple[int, ...], tuple[str, str]]:
     """Each order's kind and formula, by how many small terms survive with each pair cancelling.
 
-    Those that survive are added after the pair has met, as in FPRev (Xie and others, 2025).
+    Those that survive are added after the pair has met.
     """
     orders = {}
     for a, b, c, d in itertools.permutations(range(MEMBERS)):
