@@ -38,7 +38,7 @@ def test_a_chip_that_computes_as_the_emulator_gets_the_emulators_limits(as_hardw
         ("passes_of_4_for_one_row", "float16", "pass_roundings", 4),
         ("rough_sigmoid", "float16", "function_error", 2),
         ("rough_float32_exp", "float32", "function_error", 8),
-        ("biased_noise", "float16", "roundoff_bias", 0.7),
+        ("four_random_bits", "float16", "roundoff_bias", 0.5),
     ],
 )
 def test_a_rougher_chip_gets_room_in_that_limit_alone(

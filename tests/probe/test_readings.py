@@ -26,7 +26,7 @@ EXPECTED = {
     "narrow_sum": ("float16 sum accumulator", "float16", WORSE),
     "accumulators_of_17_bits": ("float32 mean accumulator", "17 bits", WORSE),
     "narrow_norm": ("layer norm variance accumulator", "as float16 does", WORSE),
-    "biased_noise": ("stochastic rounding", "leans outwards by 0.2", DIFFERS),
+    "biased_noise": ("stochastic rounding", "leans outwards by 0.2", WORSE),
     "four_random_bits": ("stochastic rounding", "leans outwards by 0.03", DIFFERS),
     "coin_toss": ("stochastic rounding", "too noisy", WORSE),
     "shared_noise": ("replicas' noise in casts", "shared", DIFFERS),

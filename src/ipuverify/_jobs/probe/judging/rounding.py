@@ -35,7 +35,8 @@ _MODES: dict[str, Callable[[Array], Array]] = {
 # Unbiased noise passes this many standard errors once in two million tries.
 _SIGMAS = 5
 # A bias of one ULP is 1.44 roundoffs over all mantissas, and matmuls get half of `roundoff_bias`.
-_ROUNDOFFS_PER_ULP = 2.9
+# That limit is for a layer's result, in which the biases of about 8 roundings add up.
+_ROUNDOFFS_PER_ULP = 1.44 * 2 * 8
 # The errors' mean square over that of ideal noise. Chance moves it by 1%; a coin's is 2.
 _NOISIEST = 1.15
 
