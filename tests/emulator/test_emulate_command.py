@@ -9,10 +9,12 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from ipuverify._cli import main
 from ipuverify._device import emulator
+from ipuverify._device.emulator.capturing import Capture
 
 SHARDED_MLP = Path(__file__).with_name("sharded_mlp.py")
 VERSION = "import popxl; print(popxl.__version__)"
@@ -65,6 +67,39 @@ def test_ending_the_command_ends_the_program():
         assert process.stdout.readline() == b"ready\n"
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
+
+
+def test_killing_the_command_leaves_nothing_running():
+    child = "import time; print('ready', flush=True); time.sleep(60)"
+    Path("script.py").write_text(
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    )
+    command = [sys.executable, "-m", "ipuverify", "emulate", "script.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        process.communicate(timeout=30)  # the pipe closes once all that hold it have ended
+    assert len(started) == 3  # the program, its child, and the watchdog
+
+
+def test_python_38_and_its_children_write_one_capture(emulate, python38):
+    child = f"subprocess.run([sys.executable, {str(SHARDED_MLP)!r}], cwd='..')"
+    code = f"import subprocess, sys; {child}; {child}"
+    status, out, errors = emulate("--python", python38, "--capture", "kept", "script.py", code=code)
+    captured = Capture("kept")
+    assert (status, errors) == (
+        0,
+        f"ipuverify: kept holds {len(captured.tensors)} tensors of 2 runs\n",
+    )
+    stored = captured.tensors[-1]
+    source = captured.tensors[stored.origin.inputs[0]]
+    assert (source.run, source.origin.source.file) == (1, str(SHARDED_MLP))
+    assert captured.array(source).tolist() == json.loads(out.splitlines()[1])["actual"]
+
+
+def test_a_capture_of_nothing_says_so(emulate):
+    assert "ran no session" in emulate("--capture", "kept", "script.py")[2]
 
 
 @pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
@@ -127,6 +162,10 @@ def test_every_stand_in_module_loads_on_python_38(emulate, python38):
         (["--python", "true", "script.py"], "not Python 3.8"),
         (["--seed", "-1", "script.py"], "0 or more"),
         (["--seed", "one", "script.py"], "invalid int"),
+        (["--capture", ".", "script.py"], "holds other files"),
+        (["--capture", "script.py", "script.py"], "cannot capture into"),
+        (["--capture", "kept", "--max-gigabytes", "nan", "script.py"], "above 0"),
+        (["--max-gigabytes", "1", "script.py"], "needs --capture"),
         (["--sed=1", "script.py"], "unrecognized"),
     ],
 )

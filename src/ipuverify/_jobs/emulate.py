@@ -9,10 +9,25 @@ import sys
 from collections.abc import Sequence
 
 from ipuverify._device import emulator
-from ipuverify._device.emulator.capturing import folder
+from ipuverify._device.emulator.capturing import Capture, folder
 from ipuverify._errors import UsageError
+from ipuverify._words import count
 
 _PROBE = "import sys, numpy; print(sys.version_info >= (3, 8))"
+# Reads the program's process id, and then "done". If its input ends without that word, the command
+# was killed, so it ends the program and all that the program started.
+_WATCHDOG = """
+import contextlib, sys
+words = sys.stdin.read().split()
+if len(words) == 1:
+    import psutil
+    with contextlib.suppress(psutil.Error):
+        program = psutil.Process(int(words[0]))
+        program.suspend()
+        for process in [*program.children(recursive=True), program]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+"""
 
 
 def _interpreter(name: str | None) -> str:
@@ -32,13 +47,32 @@ def _interpreter(name: str | None) -> str:
 
 def _run(command: list[str], variables: dict[str, str]) -> int:
     """The program's status, as a shell would give it. It decides what a signal means."""
-    with subprocess.Popen(command, env=variables) as child:
+    with (
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", _WATCHDOG],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # out of reach of the terminal's signals
+        ) as watchdog,
+        subprocess.Popen(command, env=variables) as child,
+    ):
+        print(child.pid, file=watchdog.stdin, flush=True)
         previous = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
         while child.returncode is None:
             with contextlib.suppress(KeyboardInterrupt):  # the terminal sent it to both
                 child.wait()
         signal.signal(signal.SIGTERM, previous)
+        watchdog.communicate("done")
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _contents(captured: Capture) -> str:
+    if captured.incomplete:
+        return f"is incomplete: {captured.incomplete}"
+    if not captured.runs:
+        return "is empty: the program ran no session"
+    return f"holds {count(len(captured.tensors), 'tensor')} of {count(len(captured.runs), 'run')}"
 
 
 def emulate(
@@ -60,7 +94,10 @@ def emulate(
         raise UsageError(str(error)) from None
     command = [_interpreter(python), *program]
     variables = {**os.environ, **emulator.environment(seed)}
-    if capture is not None:
-        limit = folder.DEFAULT_GIGABYTES if max_gigabytes is None else max_gigabytes
-        variables[emulator.CAPTURE_VARIABLE] = str(folder.create(capture, limit))
-    return _run(command, variables)
+    if capture is None:
+        return _run(command, variables)
+    limit = folder.DEFAULT_GIGABYTES if max_gigabytes is None else max_gigabytes
+    path = folder.create(capture, limit)
+    status = _run(command, {**variables, emulator.CAPTURE_VARIABLE: str(path)})
+    print(f"ipuverify: {capture} {_contents(Capture(path))}", file=sys.stderr)
+    return status
