@@ -75,6 +75,16 @@ def test_gelu_is_torchs_gelu(example):
     example(shape=[8, 64])
 
 
+@finding("softmax_axis", "softmax spans its axis and all later ones")
+def test_softmax_normalises_one_axis(example):
+    example(shape=[8, 4])
+
+
+@finding("half_positions", "float16 trig tables round the positions above 2,048")
+def test_each_position_has_its_own_angle(example):
+    example(shape=[2056, 1])
+
+
 @finding("one_pass_variance", "the default one-pass variance collapses on rows far from zero")
 def test_layer_norm_does_not_mind_an_offset(example):
     example("offset", **NORM)

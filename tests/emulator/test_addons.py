@@ -1,4 +1,4 @@
-"""popxl-addons' checkpoints, repeated graphs and 4-bit weights."""
+"""popxl-addons' checkpoints, repeated graphs, 4-bit weights and own ops."""
 
 from types import SimpleNamespace
 
@@ -9,6 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from popxl_addons.layers.linear_gq import LinearGQ
 from popxl_addons.ops import group_quantize_decompress as quantising
+from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
+from popxl_addons.ops.rotary_pos_embed import trig_tables
+from popxl_addons.rts import reduce_replica_sharded_graph
 from popxl_addons.testing_utils import TensorInput, run_module
 from popxl_addons.transforms.repeat_graph import repeat_graph
 
@@ -68,3 +71,22 @@ def test_a_quantised_linear_is_exact_on_weights_that_four_bits_hold(rng, dim):
         weights=lambda variables: LinearGQ.torch_mapping(variables, layer, popxl.float16, 16, dim),
     )
     assert_array_equal(actual, x @ weight + bias)
+
+
+def test_half_trig_tables_are_widened_by_their_base_under_any_numpy():
+    sin, _ = trig_tables(2048, 128, 10000, np.float16)
+    exact = np.sin(np.arange(2048)[:, None] * 10000 ** -(np.arange(64) / 64))
+    assert sin.dtype == np.float32
+    assert np.abs(sin - exact).max() < 2048 * np.finfo(np.float32).eps
+
+
+def test_a_reducing_graph_can_be_made_from_variable_factories():
+    with popxl.Ir(2).main_graph:
+        factory = addons.VariableFactory(lambda: np.zeros(6, np.float32), name="w")
+        graph, names = reduce_replica_sharded_graph(addons.NamedVariableFactories(w=factory))
+    assert (names, graph.graph.outputs[0].shape) == (["w"], (3,))
+
+
+def test_a_masked_class_leaves_the_sharded_loss_finite(run):
+    logits, labels = np.float32([[[0, -np.inf]], [[0, -np.inf]]]), np.int32([[2], [0]])
+    assert_array_equal(run(cross_entropy_sharded_loss, logits, labels), np.log(np.float32([2, 2])))

@@ -128,6 +128,55 @@ def test_half_gelu_has_constants_of_its_own(run):
     assert_array_equal(run(ops.gelu, x[None])[0], [gelu(value) for value in x.tolist()])
 
 
+def test_half_erf_gelu_multiplies_by_x_last(run):
+    x = FINITE[(np.abs(FINITE) < 2.0**-13) | (FINITE == 1.5)]  # halving these first would round
+    expected = [half(half(1 + half(math.erf(v / math.sqrt(2)))) * 0.5 * v) for v in x.tolist()]
+    assert_array_equal(run(ops.geluerf, x[None])[0], expected)
+
+
+def input_gradient(function):
+    def build(dy, *inputs):
+        graph = popxl.gir().create_graph(lambda *xs: function(*xs), *inputs)
+        info = popxl.transforms.autodiff(graph)
+        saved = info.inputs_dict(ops.call_with_info(graph, *inputs))
+        return ops.call(info.graph, dy, inputs_dict=saved)[0]
+
+    return build
+
+
+def test_the_half_swish_gradient_rounds_each_of_six_steps(run, rng):
+    def gradient(dy, x):
+        gate = half(1 / (1 + math.exp(-x)))
+        return half(half(half(1 + half(half(1 - gate) * x)) * gate) * dy)
+
+    dy, x = sixteenths(rng, 2, 200)
+    expected = list(map(gradient, dy.tolist(), x.tolist()))
+    assert_array_equal(run(input_gradient(ops.swish), dy[None], x[None])[0], expected)
+
+
+def test_the_layer_norms_gradient_divides_by_the_width_in_two_steps(run, rng):
+    width = 24
+    (dy, x), ones, zeros = sixteenths(rng, 2, 1, width), [1.0] * width, [0.0] * width
+    row, late = x[0].tolist(), half(width**-0.25)
+    mean = half(sum(row) / width)
+    inverse = half(1 / math.sqrt(sum(v * v for v in row) / width - mean * mean + 1e-5))
+    pairs = list(zip(dy[0].tolist(), layer_norm(row, ones, zeros, stable=False), strict=True))
+    along = half(sum(half(d * w) for d, w in pairs) / width / late)
+    shift = half(half(sum(d for d, _ in pairs) / width / late) * late)
+    expected = [half(half(half(d - shift) - late * half(w * along)) * inverse) for d, w in pairs]
+    arrays = dy[None], x[None], halves(*ones), halves(*zeros)
+    assert_array_equal(run(input_gradient(ops.layer_norm), *arrays)[0, 0], expected)
+
+
+def test_softmax_spans_its_axis_and_all_later_ones(run):
+    with pytest.warns(KnownDefectWarning, match="all later ones"):
+        assert (run(lambda t: ops.softmax(t, 0), np.zeros((1, 2, 4), np.float32)) == 0.125).all()
+
+
+def test_logsumexp_takes_the_maximum_off_first(run):
+    assert run(ops.logsumexp, np.float32([[100, 100]])).item() == np.float32(100 + math.log(2))
+
+
 def test_half_overflow_clamps_on_hardware_only(run):
     x = halves(60000, -60000)
     assert run(lambda t: t + t, x).tolist() == [[65504, -65504]]
@@ -214,8 +263,8 @@ def test_stochastic_rounding_follows_the_seed_and_differs_between_replicas(run):
     assert (first[0] != first[1]).any()
 
 
-def test_stochastic_weight_updates_keep_replicas_equal(run):
+def test_stochastic_weight_updates_have_each_replicas_own_noise(run):
     weight, step = np.ones((2, 500), np.float16), np.full((2, 500), 2**-11, np.float16)
     actual = run(ops.var_updates.accumulate_, weight, step, enableStochasticRounding=True)
     assert set(actual[0].tolist()) == {1, 1 + 2**-10}
-    assert_array_equal(actual[0], actual[1])
+    assert (actual[0] != actual[1]).any()

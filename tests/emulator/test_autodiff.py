@@ -9,7 +9,9 @@ from numpy.testing import assert_array_equal
 from popxl import ops
 from popxl.ops import collectives
 from popxl_addons.ops import replicated_all_reduce_TP as tp
+from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
+from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants
 
 from ipuverify._device.emulator import KnownDefectWarning
 
@@ -28,6 +30,12 @@ RULES = {
     "where": (lambda a, b: ops.where(ops.greater(a, b), a * a, b), (2, 3), (3,)),
     "mean of an axis": (lambda x: ops.mean(x, 1), (2, 3, 2)),
     "softmax": (lambda x: ops.softmax(x, 0), (3, 2)),
+    "logsumexp of an axis": (lambda x: ops.logsumexp(x, 0), (3, 2)),
+    "rotary": (
+        lambda x: rotary_pos_embed(x, *trig_table_constants(2, 4, 9, x.dtype), 4),
+        (1, 2, 1, 6),
+    ),
+    "cross entropy": (lambda x: cross_entropy_sharded_loss(x, popxl.constant([2, 0])), (2, 3)),
     "matmul": (ops.matmul, (2, 3, 4), (4, 2)),
     "batched matmul": (ops.matmul, (2, 1, 2, 3), (3, 3, 2)),
     "vector matmul": (ops.matmul, (3,), (3, 2)),
@@ -74,6 +82,7 @@ def slopes(run, function, dy, inputs):
         yield slope
 
 
+@pytest.mark.filterwarnings("ignore:.*softmax spans")
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_gives_the_slope_of_its_op(run64, rng, name):
     function, *shapes = RULES[name]

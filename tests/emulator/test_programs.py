@@ -98,6 +98,10 @@ def test_host_types_have_the_sdks_dtypes(given, name):
     assert popxl.dtype.as_dtype(given).name == name
 
 
+def whole(t):
+    return ops.cast(t, popxl.int32)
+
+
 def called_with(t, other):
     return ops.call(popxl.gir().create_graph(ops.relu, t), other)
 
@@ -109,6 +113,8 @@ def called_with(t, other):
         (lambda t: t**2, SdkError, "incompatible types"),
         (lambda t: t + t.T, SdkError, "not aligned"),
         (lambda t: t @ t, SdkError, "contracted dimensions"),
+        (lambda t: ops.matmul(whole(t), whole(t).T), SdkError, "Unsupported type for matmul"),
+        (lambda t: ops.swish(whole(t)), SdkError, "Unsupported type for swish"),
         (lambda t: t.reshape((4,)), SdkError, "cannot reshape"),
         (lambda t: ops.cast(t, popxl.float8_143), TypeError, "pow2scale_cast_to_fp8"),
         (lambda t: popxl.dtype.as_dtype("bfloat16"), ValueError, "bfloat16"),
@@ -162,6 +168,52 @@ def test_an_unordered_in_place_op_is_refused():
         weight += 1
     with pytest.raises(SdkError, match="Inplacing ambiguity"):
         popxl.Session(ir)
+
+
+def test_unordered_calls_may_share_a_tensor_that_they_change():
+    def count(t: popxl.TensorByRef):
+        t += 1
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        steps = popxl.variable(0.0)
+        for graph in [ir.create_graph(count, steps)] * 2:
+            ops.call(graph, steps)
+    with popxl.Session(ir) as session:
+        session.run()
+        assert session.get_tensor_data(steps) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (ops.collectives.replicated_all_reduce_, "w_all_reduce"),
+        (ops.collectives.replicated_reduce_scatter, "w_reduce_scattered"),
+        (lambda t: ops.cast(t.T.reshape((2,)), popxl.float16), "w_T_reshaped_float16"),
+        (lambda t: ops.split(t, 2)[1], "w_split_1"),
+        (lambda t: ops.var_updates.accumulate_(t, t), "accumulate__w"),
+        (ops.io_tile_copy, "w_iotilecopy"),
+        (ops.relu_, "relu_inplace_out"),
+        (ops.relu, "relu_out"),
+    ],
+)
+def test_an_output_has_the_sdks_name(function, name):
+    with popxl.Ir(2).main_graph:
+        assert function(popxl.variable([1.0, 2.0], name="w")).name == name
+
+
+def test_an_application_can_detach_by_hand_and_attach_again():
+    ir, feed, store = echo()
+    session = popxl.Session(ir, "ipu_hw")
+    for _ in range(2):
+        session.__enter__()
+        assert session.run({feed: np.ones(3, np.float16)})[store].tolist() == [1, 1, 1]
+        before = session._was_attached_stack.pop()
+        session._device.detach()
+        session._pb_session.setEngineIsLoaded(False)
+        if isinstance(before, popart.DeviceInfo):
+            session._set_device(before)
+        assert not session.is_attached
 
 
 @pytest.mark.parametrize(("in_sequence", "results"), [(True, {2}), (False, {0, 2})])

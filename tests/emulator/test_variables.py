@@ -145,3 +145,14 @@ def test_written_weights_are_not_converted(data, error):
         weight += 1
     with pytest.raises(error, match="must match"):
         popxl.Session(ir, "ipu_hw").write_variables_data({weight: data})
+
+
+def test_a_remote_buffer_takes_what_fits_of_a_larger_variable():
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        buffer = popxl.remote_buffer((2, 2), popxl.float32)
+        variable = popxl.remote_variable(numbered(2, 2, 2), buffer)
+        ops.remote_store(buffer, 0, ops.remote_load(buffer, 0) + 10)
+    with popxl.Session(ir, "ipu_hw") as session:
+        session.run()
+    assert session.get_tensor_data(variable).ravel().tolist() == [10, 11, 12, 13, 4, 5, 6, 7]

@@ -47,6 +47,8 @@ _one_op("half_mean", "float16", lambda x: x.float().mean(-1).half())
 _one_op("half_epsilon", "float16", lambda x, eps: (x.relu().float() + eps).sqrt().half())
 _one_op("half_gelu", "float16", lambda x: gelu(x.float(), approximate="tanh").half())
 _one_op("tanh_gelu", "float32", lambda x: gelu(x))
+_one_op("softmax_axis", "float32", lambda x: x.softmax(0))
+_one_op("half_positions", "float16", lambda x: x * torch.arange(len(x)).sin().half()[:, None])
 
 _finding("one_pass_variance", norms.LAYER_NORM, "float16", lowering=lambda: {"variance": "stable"})
 _finding(

@@ -109,7 +109,6 @@ class Fpu:
 
     seed: int | None = None  # picks every order that the SDK does not promise
     noise: np.random.Generator | None = None  # set when rounding is stochastic
-    shared_noise: bool = False  # the same noise on every replica, as in weight updates
     hardware: bool = True  # False for the IPU Model and the CPU device
     trap: bool = False  # enableFloatingPointChecks
     check_scales: bool = True  # throwIfLog2ScaleTensorNotInRange
@@ -130,8 +129,7 @@ class Fpu:
             return x.astype(HALF).astype(FLOAT)
         if self.noise is None:
             return round_half(x)
-        shape = x.shape[1:] if self.shared_noise else x.shape
-        return round_half_stochastic(x, self.noise.random(shape, dtype=np.float32))
+        return round_half_stochastic(x, self.noise.random(x.shape, dtype=np.float32))
 
     def rounder(self, dtype: np.dtype) -> Round:
         return functools.partial(self.round, dtype=dtype)
@@ -182,10 +180,24 @@ def erf(x: np.ndarray) -> np.ndarray:
     return np.frompyfunc(math.erf, 1, 1)(x).astype(x.dtype)
 
 
+def three_term_erf(z: np.ndarray) -> np.ndarray:
+    """Abramowitz and Stegun's 7.1.25, which the float16 kernels use. Unrounded."""
+    t = 1 / (1 + 0.47047 * np.abs(z))
+    tail = t * (0.3480242 + t * (-0.0958798 + t * 0.7478556)) * np.exp(-z * z)
+    return np.copysign(1 - tail, z)
+
+
 def swish(fpu: Fpu, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """x * sigmoid(x). Hardware stores the sigmoid in `dtype` first."""
     gate = sigmoid(x)
     return fpu.round(x * (fpu.round(gate, dtype) if fpu.hardware else gate), dtype)
+
+
+def swish_gradient(fpu: Fpu, dy: np.ndarray, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """dy * s * (1 + x * (1 - s)), where s is sigmoid(x). Hardware rounds every step."""
+    r = fpu.rounder(dtype) if fpu.hardware else np.asarray
+    gate = r(sigmoid(x))
+    return fpu.round(r(r(1 + r(r(1 - gate) * x)) * gate) * dy, dtype)
 
 
 def gelu(fpu: Fpu, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -200,11 +212,9 @@ def gelu(fpu: Fpu, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def gelu_erf(fpu: Fpu, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The erf form. In float16, erf is Abramowitz and Stegun's 7.1.25, and later steps round."""
+    """The erf form. In float16, erf is approximated, and later steps round."""
     z = x * math.sqrt(0.5)
     if dtype != HALF or not fpu.hardware:
         return fpu.round(0.5 * x * (1 + erf(z)), dtype)
     r = fpu.rounder(HALF)
-    t = 1 / (1 + 0.47047 * np.abs(z))
-    tail = t * (0.3480242 + t * (-0.0958798 + t * 0.7478556)) * np.exp(-z * z)
-    return r(r(0.5 * x) * r(1 + r(np.copysign(1 - tail, z))))
+    return r(r(r(1 + r(three_term_erf(z))) * 0.5) * x)

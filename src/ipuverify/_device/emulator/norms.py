@@ -22,7 +22,10 @@ class Layout(NamedTuple):
 
     def mean(self, fpu: Fpu, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """The sum is scaled in float32 before it is stored, so this mean cannot overflow."""
-        out = fpu.round(arithmetic.total(fpu, x, self.axes) * (1 / self.count(x)), dtype)
+        return self.scaled_sum(fpu, x, 1 / self.count(x), dtype)
+
+    def scaled_sum(self, fpu: Fpu, x: np.ndarray, scale: float, dtype: np.dtype) -> np.ndarray:
+        out = fpu.round(arithmetic.total(fpu, x, self.axes) * scale, dtype)
         return arithmetic.ring_sum(fpu, out, dtype) if self.distributed else out
 
 
@@ -65,11 +68,16 @@ def input_gradient(
     layout: Layout,
     dtype: np.dtype,
 ) -> np.ndarray:
-    """(dy - whitened * mean(dy * whitened) - mean(dy)) / std, dy having met the gain already."""
-    r = fpu.rounder(dtype)
-    along = layout.mean(fpu, r(dy * whitened), dtype)
-    shift = layout.mean(fpu, dy, dtype)
-    return r(r(r(dy - r(whitened * along)) - shift) * inverse_std)
+    """(dy - whitened * mean(dy * whitened) - mean(dy)) / std, dy having met the gain already.
+
+    Each mean divides by n in two steps, to keep small sums from underflowing: by about n ** (3/4)
+    as it is summed, and by the rest, a number that `dtype` holds, when it is used.
+    """
+    r, count = fpu.rounder(dtype), layout.count(dy)
+    late = float(dtype.type(count**-0.25))
+    along = layout.scaled_sum(fpu, r(dy * whitened), 1 / count / late, dtype)
+    shift = layout.scaled_sum(fpu, dy, 1 / count / late, dtype)
+    return r(r(r(dy - r(shift * late)) - late * r(whitened * along)) * inverse_std)
 
 
 def parameter_gradients(

@@ -117,9 +117,7 @@ def apply(name: str, call: Call, values: Sequence[Value], count: int, /, **attri
         return _apply_collective(op, call, values, attributes)
     indices = [value.index for value in values] or [(0,) * count]
     noisy = call.fpu.noise is not None and call.out.dtype == arithmetic.HALF
-    if noisy and op.kind == "update":
-        call = call._replace(fpu=dataclasses.replace(call.fpu, shared_noise=True))
-    elif noisy and op.kind == "rounds":
+    if noisy and op.kind == "rounds":
         indices.append(tuple(range(count)))  # equal inputs no longer give equal results
     index, rows = _line_up(tuple(indices))
     distinct = len(rows[0])

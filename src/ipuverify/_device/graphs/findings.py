@@ -9,6 +9,7 @@ from popxl import ops
 from popxl.ops import collectives
 from popxl_addons.array_munging import repeat_shard, shard
 from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce
+from popxl_addons.ops.rotary_pos_embed import trig_table_constants
 
 from ipuverify._device.graphs import norms
 from ipuverify._device.graphs.mlp import GatedMLP, fan_out
@@ -69,6 +70,15 @@ def half_gelu(x: popxl.Tensor, *, workaround: bool) -> popxl.Tensor:
 
 def tanh_gelu(x: popxl.Tensor, *, workaround: bool) -> popxl.Tensor:
     return ops.geluerf(x) if workaround else ops.gelu(x)
+
+
+def softmax_axis(x: popxl.Tensor, *, workaround: bool) -> popxl.Tensor:
+    return ops.softmax(x.T, -1).T if workaround else ops.softmax(x, 0)
+
+
+def half_positions(x: popxl.Tensor, *, workaround: bool) -> popxl.Tensor:
+    sin, _ = trig_table_constants(len(x), 2, dtype=popxl.float32 if workaround else x.dtype)
+    return x * ops.cast(sin, x.dtype)
 
 
 def one_pass_variance(x: popxl.Tensor, *, eps: float, workaround: bool) -> Built:

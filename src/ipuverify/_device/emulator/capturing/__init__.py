@@ -62,7 +62,7 @@ def current_writer() -> CaptureWriter | None:
 def capture(
     folder: str | os.PathLike[str] | None = None, *, max_gigabytes: float = DEFAULT_GIGABYTES
 ) -> Iterator[Capture]:
-    """Keep every tensor of the popxl sessions that run in this block, for `ipuverify.locate`.
+    """Keep every tensor of the emulated sessions that run in this block, for `ipuverify.locate`.
 
     From here on, `import popxl` finds the emulator. Without a `folder`, the tensors go to a
     temporary one that lasts as long as the result. An earlier capture in `folder` is replaced.

@@ -101,8 +101,6 @@ OPS.update(
     all_reduce=Op(_all_reduce_shape, _all_reduce, None, "collective"),
     # addons' form. With `skip` it cannot be compiled until a pattern turns it into an identity.
     all_reduce_tp=Op(_all_reduce_shape, _all_reduce, _swap_flags, "collective"),
-    # A sum whose gradient the group shares.
-    shared_sum=Op(_all_reduce_shape, _all_reduce, lambda f, dy, **_: [dy], "collective"),
     reduce_scatter=Op(_scatter_shape, _scatter, _scatter_gradient, "collective"),
     all_gather=Op(_gather_shape, _gather, _gather_gradient, "collective"),
     reduce_scatter_strided=Op(_scatter_shape, _scatter, None, "collective"),

@@ -130,14 +130,28 @@ def _extreme_gradient(f: Forward, dy: Any, count: int, spread: Any) -> Any:
 
 
 def _softmax(c: Call, x: np.ndarray, axis: int) -> np.ndarray:
-    powers = c.round(np.exp(c.round(x - x.max(axis + 1, keepdims=True))))
-    return c.round(powers * c.round(1 / arithmetic.total(c.fpu, powers, (axis + 1,))))
+    """It spans every axis from `axis` on."""
+    axes = tuple(range(axis + 1, x.ndim))
+    powers = c.round(np.exp(c.round(x - x.max(axes, keepdims=True))))
+    return c.round(powers * c.round(1 / arithmetic.total(c.fpu, powers, axes)))
 
 
 def _softmax_gradient(f: Forward, dy: Any, axis: int) -> list[Any]:
     y = f.outputs[0]
     weighted = y * dy
-    return [weighted - y * f.emit("sum", weighted, axes=(axis,), keepdims=True)]
+    return [weighted - y * f.emit("sum", weighted, axes=tuple(range(axis, y.rank)), keepdims=True)]
+
+
+def _logsumexp(c: Call, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    peak = x.max(axes, keepdims=True)
+    return c.round(c.round(np.log(_sum(c, c.round(np.exp(c.round(x - peak))), axes))) + peak)
+
+
+def _logsumexp_gradient(f: Forward, dy: Any, axes: tuple[int, ...], keepdims: bool) -> list[Any]:
+    x = f.inputs[0]
+    peak = f.emit("max", x, axes=axes, keepdims=True)
+    total = f.emit("exp", f.outputs[0].reshape(peak.shape) - peak)
+    return [dy.reshape(peak.shape) / total * f.emit("exp", x - peak)]
 
 
 def _arg_extreme(function: Any) -> Op:
@@ -176,6 +190,7 @@ OPS.update(
         lambda c, x, axes: c.round(x.prod(axes)),
         lambda f, dy, count, spread: dy * spread(f.outputs[0]) / f.inputs[0],
     ),
+    logsumexp=_reduction(_logsumexp)._replace(gradient=_logsumexp_gradient),
     softmax=Op(same, _softmax, _softmax_gradient),
     argmax=_arg_extreme(np.argmax),
     argmin=_arg_extreme(np.argmin),

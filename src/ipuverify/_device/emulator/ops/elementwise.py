@@ -107,11 +107,6 @@ OPS["where"] = Op(
 )
 
 
-def _swish_slope(x: np.ndarray) -> np.ndarray:
-    gate = arithmetic.sigmoid(x)
-    return gate * (1 + x * (1 - gate))
-
-
 def _gelu_slope(x: np.ndarray) -> np.ndarray:
     x = np.clip(x, -12, 12)
     tanh = np.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))
@@ -123,18 +118,18 @@ def _gelu_erf_slope(x: np.ndarray) -> np.ndarray:
     return 0.5 * (1 + arithmetic.erf(x * math.sqrt(0.5))) + x * density
 
 
-def _activation(name: str, function: str, slope: Callable[[np.ndarray], np.ndarray]) -> None:
+def _activation(name: str, function: str, backward: Callable[..., np.ndarray]) -> None:
     OPS[name] = Op(
         same,
         lambda c, x: getattr(arithmetic, function)(c.fpu, x, c.out.dtype),
         lambda f, dy: [f.emit(f"{name}_grad", dy, f.inputs[0])],
     )
-    OPS[f"{name}_grad"] = Op(broadcast, lambda c, dy, x: c.round(dy * c.round(slope(x))))
+    OPS[f"{name}_grad"] = Op(broadcast, backward)
 
 
-_activation("swish", "swish", _swish_slope)
-_activation("gelu", "gelu", _gelu_slope)
-_activation("geluerf", "gelu_erf", _gelu_erf_slope)
+_activation("swish", "swish", lambda c, dy, x: arithmetic.swish_gradient(c.fpu, dy, x, c.out.dtype))
+_activation("gelu", "gelu", lambda c, dy, x: c.round(dy * c.round(_gelu_slope(x))))
+_activation("geluerf", "gelu_erf", lambda c, dy, x: c.round(dy * c.round(_gelu_erf_slope(x))))
 
 
 def _cast_shape(x: Spec, dtype: np.dtype) -> Spec:

@@ -56,8 +56,8 @@ class Op(NamedTuple):
     compute:  `(call, *arrays) -> array`, or a list. Arrays are widened (see `arithmetic`), are
               never written to, and have a leading replica axis whose length may be 1.
     gradient: `(forward, *output_gradients) -> [gradient or None for each input]`, by emitting ops.
-    kind:     "rounds"; "exact", which never rounds; "update", a weight update; or "collective",
-              whose arrays lead with (groups, members) and whose result may have one member.
+    kind:     "rounds"; "exact", which never rounds; or "collective", whose arrays lead with
+              (groups, members) and whose result may have one member.
     """
 
     shape: Callable[..., Any]

@@ -26,7 +26,7 @@ def _update(function: Callable[..., np.ndarray], gradient: Any = None) -> Op:
     def compute(c: Call, *arrays: np.ndarray, **attributes: Any) -> np.ndarray:
         return c.round(function(c.round, *aligned(*arrays), **attributes))
 
-    return Op(_shape, compute, gradient, "update")
+    return Op(_shape, compute, gradient)
 
 
 def _scaled_add_gradient(f: Forward, dy: Any) -> list[Any]:
@@ -83,9 +83,7 @@ def _square_norm(c: Call, x: np.ndarray) -> np.ndarray:
 
 
 OPS.update(
-    scaled_add=_update(lambda r, x, y, a, b: a * x + b * y, _scaled_add_gradient)._replace(
-        kind="rounds"
-    ),
+    scaled_add=_update(lambda r, x, y, a, b: a * x + b * y, _scaled_add_gradient),
     scale=_update(lambda r, t, f: np.where(f == 0, t.dtype.type(0), t * r(f))),
     accumulate=_update(lambda r, t, x, f: t + f * x),
     accumulate_square=_update(lambda r, t, x, f: t + r(r(r(f) * r(x)) * r(x))),
@@ -93,7 +91,7 @@ OPS.update(
     moving_average=_update(lambda r, t, x, f: r(r(f) * t) + r(r(1 - f) * r(x))),
     moving_average_square=_update(_average_square),
     adam_var_update=_update(_lamb_step),
-    adam_updater=Op(_adam_shape, _adam, None, "update"),
+    adam_updater=Op(_adam_shape, _adam),
     copy_var_update=Op(_copy_shape, _copy, None, "exact"),
     lamb_square=Op(lambda x: Spec((), FLOAT), _square_norm),
 )

@@ -51,7 +51,7 @@ def questions() -> Iterator[Question]:
             yield Question(topic, assumed, partial(_subnormals, topic, dtype))
     yield Question("stochastic rounding", _UNBIASED, _stochastic, ROUNDOFF_BIAS)
     yield Question("replicas' noise in casts", _OWN_NOISE, partial(_shared, "cast"))
-    yield Question("replicas' noise in weight updates", "shared", partial(_shared, "update"))
+    yield Question("replicas' noise in weight updates", _OWN_NOISE, partial(_shared, "update"))
     for name in _FP8:
         yield Question(f"fp8 {name} rounding", NEAREST, partial(_fp8_mode, name))
         yield Question(f"fp8 {name} overflow", CLAMPS, partial(_fp8_overflow, name))

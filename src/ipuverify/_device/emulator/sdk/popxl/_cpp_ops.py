@@ -31,7 +31,7 @@ def _digest(file: Path) -> str:
 
 
 def _rotary(layout: str, t: Tensor, sin: Tensor, cos: Tensor, rotaryDim: int) -> Tensor:
-    return emit("rotary", t, sin, cos, name="t_rotated", width=rotaryDim, layout=layout)
+    return emit("rotary", t, sin, cos, width=rotaryDim, layout=layout)
 
 
 def _built_in_stand_ins(folder: Path) -> dict[str, Callable[..., Any]]:

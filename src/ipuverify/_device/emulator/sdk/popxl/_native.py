@@ -37,3 +37,13 @@ class NativeIr:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the emulator does not implement Ir._pb_ir.{name}")
+
+
+class NativeSession:
+    """`session._pb_session`"""
+
+    def setEngineIsLoaded(self, isLoaded: bool) -> None:
+        """There is no engine. Weights are written again whenever a session attaches."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the emulator does not implement Session._pb_session.{name}")

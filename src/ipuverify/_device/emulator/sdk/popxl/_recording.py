@@ -9,6 +9,7 @@ from ipuverify._device.emulator import SdkError
 from ipuverify._device.emulator.ops import OPS, Spec
 from ipuverify._device.emulator.sites import Site
 
+from ._names import output_name
 from .context import _CONTEXT
 from .tensor import Tensor
 
@@ -86,6 +87,7 @@ def emit(
     writes = in_place and op not in VIEWS
     if writes and specs[:2] != inputs[0]._spec[:2]:
         raise SdkError(f"{op} in place: a result of shape {specs.shape} does not fit {inputs[0]}")
+    name = name or output_name(op, inputs, in_place, attributes)
     node = record(op, inputs, specs if several else [specs], name, **attributes)
     node.in_place, node.modifies = in_place, (0,) if writes else ()
     return node.outputs if several else node.outputs[0]

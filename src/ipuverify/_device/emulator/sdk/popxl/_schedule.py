@@ -12,6 +12,8 @@ from .graph import Graph
 from .tensor import Tensor
 
 _STATEFUL = ("host_load", "host_store", "remote_load", "remote_store")
+# poplibs has no integer kernel for these.
+_FLOATS_ONLY = frozenset("cos exp gelu geluerf log matmul relu sin softmax swish tanh".split())
 
 
 def predecessors(node: Node) -> Iterable[Node]:
@@ -60,6 +62,8 @@ def check(graph: Graph) -> None:
     for node in graph._nodes:
         if node.op == "matmul" and node.inputs[0].dtype != node.inputs[1].dtype:
             raise SdkError(f"matmul of {node.inputs[0]} and {node.inputs[1]}: incompatible types")
+        if node.op in _FLOATS_ONLY and node.inputs[0]._spec.dtype.kind != "f":
+            raise SdkError(f"Unsupported type for {node.op}: {node.inputs[0]} is not a float")
         if node.attributes.get("skip"):
             raise SdkError(
                 f"The all-reduce of identical inputs {node.inputs[0]} should have been replaced by "
@@ -71,9 +75,10 @@ def check_in_place_ops(graph: Graph) -> None:
     """Refuse an op that reads a tensor neither before nor after another op writes to it.
 
     Overlap through `slice_` and `concat_` is not followed. A seeded order brings that out.
+    As in the SDK, what a call or a loop writes does not count, since no output aliases it.
     """
     nodes = [node for node in graph._nodes if node.fragment == "run"]
-    if not any(node.modifies for node in nodes):
+    if not any(node.in_place and node.modifies for node in nodes):
         return
     bit = {node: 1 << i for i, node in enumerate(nodes)}
     earlier: dict[Node, int] = {}  # as a set of bits
@@ -88,12 +93,13 @@ def check_in_place_ops(graph: Graph) -> None:
         if node.in_place and not node.modifies:
             continue
         for i, t in enumerate(node.inputs):
+            writes_it = node.in_place and i in node.modifies
             others = users.setdefault(storage.get(t, t), [])
             for other, writes in others:
                 unordered = other is not node and not earlier[node] & bit[other]
-                if unordered and (writes or i in node.modifies):
+                if unordered and (writes or writes_it):
                     raise SdkError(
                         f"Inplacing ambiguity detected. Nothing orders {other.op} and {node.op}, "
                         f"which both use {t}, and one modifies it. Use popxl.in_sequence()."
                     )
-            others.append((node, i in node.modifies))
+            others.append((node, writes_it))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ipuverify._device.emulator import SdkError, arithmetic, get_seed
@@ -36,7 +38,7 @@ class Weights:
         for t in self._variables:
             if t._entry is not None:
                 buffer, offset = t._entry
-                fits = t._sharded or t.nelms == np.prod(buffer.tensor_shape)
+                fits = t._sharded or t.nelms >= np.prod(buffer.tensor_shape)
                 if not (fits and t.dtype == buffer.tensor_dtype and 0 <= offset < buffer.entries):
                     raise SdkError(f"{t} does not fit entry {offset} of its remote buffer")
 
@@ -56,7 +58,9 @@ class Weights:
             rotation = self._machine.fpu.shard_rotation(-(-t.nelms // shards))
             rows = collectives.to_shards(rows.reshape(len(rows), -1), shards, rotation)
         if t._entry is not None:
-            rows = rows.reshape(t.replica_grouping.num_groups * shards, *t._entry[0].tensor_shape)
+            # Nothing checks a variable's size: its buffer takes as much of it as fits.
+            count, shape = t.replica_grouping.num_groups * shards, t._entry[0].tensor_shape
+            rows = rows.reshape(count, -1)[:, : math.prod(shape)].reshape(count, *shape)
         return Value(rows, tuple(group * shards + shard for group, shard in self._places(t)), t)
 
     def upload(self) -> None:
@@ -89,6 +93,10 @@ class Weights:
             raise NotImplementedError(f"the emulator cannot read {t} from other instances")
         wanted = [[value.index[r + i * stride] for i in range(shards)] for r in holders]
         rows = value.rows[np.array(wanted)].reshape(len(holders), shards, -1)
+        if rows[0].size < t.nelms:  # what did not fit its buffer is as the host has it
+            groups = [self._places(t)[r][0] for r in holders]
+            rest = t._data.reshape(-1, 1, t.nelms)[groups, :, rows[0].size :]
+            rows = np.concatenate([rows, arithmetic.widen(rest)], -1)
         rotation = self._machine.fpu.shard_rotation(rows.shape[-1]) if t._sharded else 0
         return arithmetic.narrow(collectives.from_shards(rows, t.shape, rotation), t._spec.dtype)
 

@@ -30,7 +30,7 @@ from .tensor import Tensor, Variable
 _ROLES = {"host_load": TensorRole.INPUT, "host_store": TensorRole.RESULT}
 _GATHERS = ("all_gather", "all_gather_strided")
 # What the SDK adds to a name to make it unique.
-_SUFFIXES = re.compile(r"_subgraph\(\d+\)|__t\d+$")
+_SUFFIXES = re.compile(r"_subgraph\(\d+\)|__t\d+")
 
 
 def _plain(value: Any) -> Any:
@@ -146,6 +146,8 @@ class Witness:
         sources = tuple(line._replace(file=_absolute(line.file)) for line in site.sources)
         path = (*self._path, *map(PathStep, site.scopes))
         name = _SUFFIXES.sub("", name)
+        if rest.get("role", TensorRole.COMPUTED) is TensorRole.COMPUTED:
+            name = name.rpartition("/")[2]  # less its name scopes, which are in the path
         return TensorOrigin(op, name, sources=sources, path=path, gradient=site.gradient, **rest)
 
     def _keep(self, value: Value, t: Tensor, site: Site, **how: Any) -> Value:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ContextManager, Iterator
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 
 from ipuverify._device.emulator.sites import Site, here
 
@@ -146,10 +147,19 @@ def in_sequence(mode: bool | str = True) -> Iterator[bool | None]:
 
 @contextmanager
 def debug_context_frame_offset(i: int) -> Iterator[int]:
-    """The emulator keeps no debug information, so this does nothing."""
+    """Lines are found by skipping the SDK's own frames, so this does nothing."""
     yield i
 
 
 def op_debug_context(name: Any) -> Any:
-    """The emulator keeps no debug information, so this decorator does nothing."""
-    return name if callable(name) else lambda function: function
+    """Marks a function as an op: what it builds is known by the line that calls it."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def as_one_op(*args: Any, **kwargs: Any) -> Any:
+            with _CONTEXT._setting("_credited", _CONTEXT._site()):
+                return function(*args, **kwargs)
+
+        return as_one_op
+
+    return decorate(name) if callable(name) else decorate

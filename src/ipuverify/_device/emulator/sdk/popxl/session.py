@@ -13,6 +13,7 @@ import popart
 from ipuverify._device.emulator import SdkError, fp8
 
 from ._machine import Machine
+from ._native import NativeSession
 from ._weights import Weights
 from .ir import Ir
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -36,7 +37,10 @@ class Session:
         self._weights = Weights(self._machine)
         ir._prepared = True
         self._inputs, self._outputs = ir.get_all_h2d_streams(), ir.get_all_d2h_streams()
-        self._entered: list[tuple[popart.DeviceInfo, bool]] = []
+        # Applications detach by hand through these two. An entry says whether the device was
+        # attached on entering, or is the offline device to go back to.
+        self._was_attached_stack: list[bool | popart.DeviceInfo] = []
+        self._pb_session = NativeSession()
         self._in_sync = True
         if self.is_attached:
             self.weights_from_host()
@@ -62,9 +66,11 @@ class Session:
         device, attached = self._device, self.is_attached
         if device.type == popart.DeviceType.OfflineIpu:
             self._device = _acquire(device.numIpus)
-        elif not device.tryAttachUntilTimeout():
+            self._was_attached_stack.append(device)
+        elif device.tryAttachUntilTimeout():
+            self._was_attached_stack.append(attached)
+        else:
             raise RuntimeError(f"Could not attach to device {device.id}.")
-        self._entered.append((device, attached))
         if not attached:
             try:
                 self.weights_from_host()
@@ -74,14 +80,16 @@ class Session:
         return self
 
     def __exit__(self, exc_type: Any, exc_value: Any, exc_tb: Any) -> None:
-        device, was_attached = self._entered.pop()
+        before = self._was_attached_stack.pop()
+        if before is True:
+            return
         try:
-            if not was_attached and exc_type is None and self.weights_to_host_on_exit:
+            if exc_type is None and self.weights_to_host_on_exit:
                 self.weights_to_host()
         finally:
-            if not was_attached:
-                self._device.detach()
-            self._device = device
+            self._device.detach()
+            if isinstance(before, popart.DeviceInfo):
+                self._device = before
 
     def _require_device(self) -> None:
         if not self.is_attached:

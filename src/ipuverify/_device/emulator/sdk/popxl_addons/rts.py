@@ -25,11 +25,14 @@ def _divides(group: ReplicaGrouping, t: Tensor) -> bool:
 def _graph_over(
     title: str, tensors: NamedTensors, function: Callable[[str, Tensor], Tensor]
 ) -> tuple[GraphWithNamedArgs, list[str]]:
-    """A graph that applies `function` to each tensor, and the names of its outputs."""
+    """A graph that applies `function` to each tensor, and the names of its outputs.
+
+    Programs also pass variable factories as `tensors`.
+    """
     inputs = {}
     with popxl.gir().create_empty_graph(title) as graph, popxl.in_sequence(False):
         for name, t in zip(*tensors.unpack()):
-            inputs[name] = popxl.graph_input(**t.spec, name=t.name)
+            inputs[name] = popxl.graph_input(t.shape, t.dtype, t.name, meta_shape=t.meta_shape)
             popxl.graph_output(function(name, inputs[name]))
     return GraphWithNamedArgs(graph, NamedTensors.from_dict(inputs)), list(inputs)
 

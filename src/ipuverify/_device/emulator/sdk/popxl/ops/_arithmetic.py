@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any, Callable, Iterable
 
-from ipuverify._device.emulator import SdkError
+from ipuverify._device.emulator import SdkError, warn_of_defect
 from ipuverify._device.emulator.ops.table import checked_axis
 
 from .. import dtypes
@@ -80,7 +80,7 @@ sumsquare = _reduction("sumsquare")
 l1 = _reduction("l1", abs, "sum")
 l2 = _reduction("l2", None, "sumsquare", sqrt)
 logsum = _reduction("logsum", None, "sum", log)
-logsumexp = _reduction("logsumexp", exp, "sum", log)
+logsumexp = _reduction("logsumexp")
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:
@@ -185,7 +185,12 @@ def scaled_add_(X: Tensor, Y: Tensor, a: float | Tensor = 1.0, b: float | Tensor
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
-    return emit("softmax", t, axis=checked_axis(axis, t.rank))
+    axis = checked_axis(axis, t.rank)
+    if math.prod(t.shape[axis + 1 :]) > 1:
+        warn_of_defect(
+            f"softmax spans axis {axis} and all later ones; transpose that axis to the end"
+        )
+    return emit("softmax", t, axis=axis)
 
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:

@@ -65,7 +65,7 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     inputs = _with_offset(offset, t)
     t._spec = _spec(t.shape, t.dtype, remote_buffer.meta_shape)
     remote_buffer.validate_tensor_matches_buffer(t)
-    node = record("remote_load", inputs, [t._spec], None, buffer=remote_buffer)
+    node = record("remote_load", inputs, [t._spec], "remote_load_inplace_out", buffer=remote_buffer)
     node.in_place, node.modifies = True, (0,)
     return node.outputs[0]
 
@@ -82,14 +82,14 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
             f'Could not infer the ipu for Tensor to be copied "{t}". Please specify `source`.'
         )
     t._ipu = t._ipu if source is None else source
-    out = emit("identity", t)
+    out = emit("identity", t, name=f"{t.name}_c{destination}")
     out._ipu = out._producer.ipu = destination
     return out
 
 
 def io_tile_copy(t: Tensor) -> Tensor:
     tile_set = t._tile_set
-    out = emit("identity", t)
+    out = emit("identity", t, name=f"{t.name}_iotilecopy")
     if tile_set is None:
         t._tile_set = "compute" if out._tile_set == "io" else "io"
     out._ipu, out._tile_set = t._ipu, "compute" if t._tile_set == "io" else "io"

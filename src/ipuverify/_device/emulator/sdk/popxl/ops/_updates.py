@@ -59,7 +59,8 @@ def sparse_accumulate_(
 ) -> Tensor:
     """t[indices] += f * X. `W` only steers the layout on an IPU."""
     dense = emit("ungather", X, indices, spec=t._spec, axis=checked_axis(axis, t.rank))
-    return accumulate_(t, dense, f)
+    name = f"sparse_accumulate__{t.name}"
+    return emit("accumulate", t, dense, _factor(f, 1.0), name=name, in_place=True)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:

@@ -131,7 +131,10 @@ def split(t: Tensor, splits: int | Sequence[int], axis: int = 0) -> list[Tensor]
     if ends[-1] != length:
         raise SdkError(f"The splits {splits} do not add up to the axis' length, {length}")
     parts = map(builtins.slice, ends, ends[1:])
-    return [emit("slice", t, slices=along(axis, part, t.rank)) for part in parts]
+    return [
+        emit("slice", t, name=f"{t.name}_split_{i}", slices=along(axis, part, t.rank))
+        for i, part in enumerate(parts)
+    ]
 
 
 def _concat(ts: Iterable[Tensor], axis: int, in_place: bool) -> Tensor:

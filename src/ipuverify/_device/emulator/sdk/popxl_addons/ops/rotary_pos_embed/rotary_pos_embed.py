@@ -37,4 +37,4 @@ def rotary_pos_embed(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None
     assert t.rank == 4
     sin, cos = (x.reshape((1, *x.shape)) if x.rank == 2 else x for x in (sin, cos))
     width = rotary_dim or t.shape[3]
-    return emit("rotary", t, sin, cos, name="t_rotated", width=width, layout="pairs")
+    return emit("rotary", t, sin, cos, width=width, layout="pairs")
