@@ -73,6 +73,16 @@ def test_sharding_the_heads_does_not_change_attention(verify, case):
     case=cases(
         meshes(data_parallel=4, shards=8),
         tokens=st.integers(2, 8),
+        # A saturated softmax has no gradient to judge, and nor have tokens that are all alike.
+        peak=3,
+        distributions=[
+            "normal",
+            "same_sign",
+            "outliers",
+            "unequal_shards",
+            "near_epsilon",
+            "near_overflow",
+        ],
         **LLAMA | {"kv_heads": multiples("shards", of=sizes(4))},
     )
 )

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ipuverify.strategies import cases, divisors, epsilons, meshes, multiples, sizes, widths
+from ipuverify.strategies import cases, epsilons, meshes, multiples, sizes, widths
+from ipuverify.suites.promises import shard_factors
 
 SIZES = {"tokens": sizes(8), "intermediate": multiples("shards"), "eps": epsilons()}
 ONE_D = meshes(data_parallel=4, shards=16, hidden_shards=1)
@@ -12,8 +13,11 @@ ACTIVATIONS = st.sampled_from(["gated_silu", "gated_gelu", "gelu", "relu"])
 
 def rts_factors(drawn):
     """None keeps whole weights on each replica, which is all that a lone replica can do."""
-    alone = drawn["data_parallel"] * drawn["shards"] * drawn["hidden_shards"] == 1
-    return None if alone else divisors("data_parallel")(drawn) | st.none()
+    shards, hidden_shards = drawn["shards"], drawn["hidden_shards"]
+    if drawn["data_parallel"] * shards * hidden_shards == 1:
+        return None
+    # The copies of the MLP's weights, and of the gain, lie so far apart.
+    return shard_factors(drawn, shards * hidden_shards, hidden_shards) | st.none()
 
 
 @pytest.mark.layer("llama_block", "llama_block_gradient")

@@ -6,28 +6,33 @@ from hypothesis import strategies as st
 
 from ipuverify import Case
 from ipuverify.strategies import cases, epsilons, groupings, meshes, shapes, sizes, widths
+from ipuverify.suites.promises import on_real_chips, promised
 
 REPLICAS = meshes(data_parallel=2)
 NORM_WIDTHS = widths(32, long=256).map(lambda quarter: 4 * quarter)
 
 
+@on_real_chips
 @pytest.mark.layer("norm_ce")
 @given(case=cases(REPLICAS, tokens=1, hidden=NORM_WIDTHS, eps=epsilons()))
 def test_norm_ce_of_one_row(verify, case):
     verify(case)
 
 
+@on_real_chips
 @pytest.mark.layer("norm_ce")
 @given(case=cases(REPLICAS, tokens=st.integers(2, 12), hidden=NORM_WIDTHS, eps=epsilons()))
 def test_norm_ce_of_many_rows(verify, case):
     verify(case)
 
 
+@on_real_chips
 @pytest.mark.layer("norm_ce")
 def test_norm_ce_keeps_a_lone_row_accurate_under_an_offset(verify):
     verify.each(Case({"tokens": 1, "hidden": 1024, "eps": 1e-5}, "offset", n) for n in range(4))
 
 
+@on_real_chips
 @pytest.mark.layer("norm_ce")
 @pytest.mark.finding("NormCE squares a rounded mean when there are two rows or more")
 def test_norm_ce_of_a_row_does_not_depend_on_the_batch(verify):
@@ -88,7 +93,11 @@ def test_zeros_pad_an_mlp_that_the_shards_do_not_divide(verify):
 
 @pytest.mark.layer("all_reduce")
 @pytest.mark.rows(frontend="poprt", dtype=["float32", "int32"])
-@given(case=cases(groupings(), shape=shapes(), operator="mul", distributions=["normal"]))
+@given(
+    case=cases(
+        groupings().filter(promised), shape=shapes(), operator="mul", distributions=["normal"]
+    )
+)
 def test_an_onnx_all_reduce_multiplies(verify, case):
     verify(case)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ipuverify import Case
 from ipuverify.strategies import cases, meshes, multiples, sizes, widths
+from ipuverify.suites.promises import on_real_chips
 
 FORMATS = st.sampled_from(["F143", "F152"])
 SCALES = st.integers(-4, 4)
@@ -23,11 +24,13 @@ nearest = partial(cases, stochastic=False)
 clamping = pytest.mark.rows(target=["emulator", "ipu_hw"])
 
 
+@on_real_chips
 @pytest.mark.layer("int4_to_half")
 def test_every_int4_code_in_both_nibbles(verify):
     verify.each(Case({"rows": 8, "columns": 32, "axis": a, "every_code": True}) for a in (0, 1))
 
 
+@on_real_chips
 @pytest.mark.layer("int4_to_half")
 @given(case=cases(rows=sizes(48), columns=sizes(48), axis=st.integers(0, 1)))
 def test_int4_is_unpacked_and_scaled_along_either_axis(verify, case):
@@ -63,6 +66,7 @@ def _even(case):
     return replace(case, params=case.params | sizes)
 
 
+@on_real_chips
 @pytest.mark.layer("int4_mlp")
 @given(case=nearest(MESHES, **MLP).map(_even))
 def test_the_mlp_with_int4_weights(verify, case):

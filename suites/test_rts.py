@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ipuverify import Case
 from ipuverify.references import groupings as definitions
 from ipuverify.strategies import cases, divisors, groupings, shapes
+from ipuverify.suites.promises import promised
 
 # The SDK refuses RTS on a lone replica.
 GROUPINGS = groupings(group_size=64).filter(lambda each: each["replicas"] > 1)
@@ -15,12 +16,24 @@ SHARDED = st.sampled_from(["variable", "buffer"])
 COPY = {"update": "copy", "distributions": ["distinct"], "stochastic": False, "steps": 2}
 
 
+def shards_are_promised(grouping, factor):
+    return promised(grouping | {"group_size": factor})
+
+
+def rts_factors(drawn):
+    return divisors("group_size")(drawn).filter(lambda factor: shards_are_promised(drawn, factor))
+
+
 def every_sharding(most_replicas):
     """Every factor of every grouping, and of every transpose that is not constant."""
     for each in definitions.every_grouping(most_replicas):
         replicas, stride, size = each.values()
         if replicas > 1:
-            yield from (each | {"shard_over": k} for k in definitions.divisors(size))
+            yield from (
+                each | {"shard_over": k}
+                for k in definitions.divisors(size)
+                if shards_are_promised(each, k)
+            )
         if stride > 1 and stride * size < replicas:
             flipped = each | {"transposed": True}
             yield from (flipped | {"shard_over": k} for k in definitions.divisors(stride))
@@ -43,7 +56,7 @@ def test_every_valid_sharding_keeps_what_is_written(verify):
 @given(
     case=cases(
         GROUPINGS,
-        shard_over=divisors("group_size"),
+        shard_over=rts_factors,
         storage=SHARDED,
         shape=SHAPES,
         update="add",
@@ -58,7 +71,7 @@ def test_an_update_in_place_lasts_from_run_to_run(verify, case):
 RETRIEVAL = st.sampled_from(["all_replicas", "one_per_group"])
 IN_SHARDS = cases(
     GROUPINGS,
-    shard_over=divisors("group_size"),
+    shard_over=rts_factors,
     storage=SHARDED,
     shape=SHAPES,
     retrieval_mode="all_replicas",

@@ -2,15 +2,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ipuverify.strategies import cases, divisors, meshes, multiples, sizes
+from ipuverify.strategies import cases, meshes, multiples, sizes
+from ipuverify.suites.promises import shard_factors
+
+
+def rts_factors(drawn):
+    return shard_factors(drawn, drawn["shards"])
 
 
 @pytest.mark.layer("adam_steps")
 @given(
     case=cases(
         meshes(data_parallel=8, shards=4).filter(lambda mesh: mesh["data_parallel"] > 1),
-        shard_over=divisors("data_parallel"),
-        state_shard_over=divisors("data_parallel"),
+        shard_over=rts_factors,
+        state_shard_over=rts_factors,
         tokens=sizes(4),
         hidden=sizes(24),
         intermediate=multiples("shards", of=sizes(24)),

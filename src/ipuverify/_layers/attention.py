@@ -77,13 +77,24 @@ ROTARY = Layer(
 )
 
 
+def _input_peak(top: float) -> float:
+    """6 for float16 and 256 for float32. Beyond, the rounding of a score decides the softmax."""
+    return top ** (1 / 6)
+
+
 def _attention_operands(
-    tokens: int, hidden: int, data_parallel: int = 1, rotary_dim: int | None = None, **values: Any
+    tokens: int,
+    hidden: int,
+    data_parallel: int = 1,
+    rotary_dim: int | None = None,
+    peak: float | None = None,
+    **values: Any,
 ) -> dict[str, Operand]:
     heads = call_with(Heads, values)
     wide, narrow = heads.heads * heads.head_size, heads.kv_heads * heads.head_size
-    # A score grows as the square of x, and is a sum over a head.
-    operands = {"x": token_rows(tokens, hidden, data_parallel, peak=lambda top: top**0.25)}
+    operands = {
+        "x": token_rows(tokens, hidden, data_parallel, lambda top: peak or _input_peak(top))
+    }
     for name, width in (("query", wide), ("key", narrow), ("value", narrow)):
         operands[name] = Operand((width, hidden), "weight", Split("shards"))
         if heads.biases != "none":
@@ -117,14 +128,27 @@ def _options(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def as_placed(heads: Heads, projection: str, whole: Tensor) -> Tensor:
+    """A tensor that leads with a projection's heads, with those repeated and padded for the shards."""
+    each = whole.unflatten(0, (-1, heads.head_size))
+    order = torch.from_numpy(heads.order(projection))
+    return torch.cat([each, torch.zeros_like(each[:1])])[order].flatten(0, 1)
+
+
 def _context(x: Tensor, tokens: int, **values: Any) -> Tensor:
-    """Each data-parallel group has one sequence."""
-    return attention.attention_heads(x.unflatten(0, (-1, tokens)), **_options(values)).flatten(0, 1)
+    context = attention.attention_heads(x.unflatten(0, (-1, tokens)), **_options(values))
+    return as_placed(call_with(Heads, values), "query", context.flatten(0, 1).T).T
+
+
+def _partial(context: Tensor, out: Tensor, **values: Any) -> Tensor:
+    heads = call_with(Heads, values)
+    return partial_sums(context, as_placed(heads, "query", out.T).T, heads.shards)
 
 
 def _attention(
     x: Tensor, out: Tensor, tokens: int, out_bias: Tensor | None = None, **values: Any
 ) -> Tensor:
+    """Each data-parallel group has one sequence."""
     sequences = x.unflatten(0, (-1, tokens))
     y = attention.attention(sequences, out=out, out_bias=out_bias, **_options(values))
     return y.flatten(0, 1)
@@ -136,7 +160,7 @@ def _summed(partial: Tensor, out_bias: Tensor | None = None) -> Tensor:
 
 def _lowering(**values: Any) -> dict[str, Any]:
     heads = call_with(Heads, values)
-    return {"shards": (heads.shards, heads.busy_shards)}
+    return {"shards": tuple({heads.shards, heads.busy_shards})}
 
 
 ATTENTION = Layer(
@@ -148,9 +172,7 @@ ATTENTION = Layer(
     lowering=_lowering,
     stages=(
         Stage("context", _context, COLUMNS),
-        Stage(
-            "partial", lambda context, out, shards: partial_sums(context, out, shards), PER_SHARD
-        ),
+        Stage("partial", _partial, PER_SHARD),
         Stage("y", _summed, summed=True),
     ),
     derive=_true_tables,

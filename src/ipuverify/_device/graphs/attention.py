@@ -53,11 +53,11 @@ def rotary_embedding(
 class Attention(LayerModule):
     """`build` takes x and, for rotary embeddings, the cosines and sines of its tokens."""
 
+    STAGES = ("y", "partial", "context")
+
     def __init__(self, hidden: int, heads: Heads) -> None:
         super().__init__()
         self.heads, self.group = heads, grouping(1, heads.shards)
-        # Padded stages match no stage of the reference.
-        self.STAGES = ("y", "partial", "context") if heads.even else ("y",)
         linear = partial(
             Linear, bias=heads.biases != "none", replica_grouping=self.group.transpose()
         )
@@ -82,6 +82,12 @@ class Attention(LayerModule):
         wide = ops.where(visible, ops.cast(scores, popxl.float32), never)
         return ops.cast(ops.softmax(wide, axis=3), scores.dtype)
 
+    def mixed(
+        self, q: popxl.Tensor, k: popxl.Tensor, v: popxl.Tensor, visible: popxl.Tensor
+    ) -> popxl.Tensor:
+        """The keys are columns here."""
+        return self.probabilities(q @ k * self.heads.factor, visible) @ v
+
     def attend(
         self, q: popxl.Tensor, k: popxl.Tensor, v: popxl.Tensor, visible: popxl.Tensor
     ) -> tuple[popxl.Tensor, ...]:
@@ -90,8 +96,10 @@ class Attention(LayerModule):
             each.reshape((each.shape[0], self.heads.local_keys, -1, self.heads.head_size))
             for each in (q, k, v)
         )
-        scores = q.transpose((1, 2, 0, 3)) @ k.transpose((1, 2, 3, 0)) * self.heads.factor
-        mixed = self.probabilities(scores, visible) @ v.transpose((1, 2, 0, 3))
+        by_head = (1, 2, 0, 3)
+        mixed = self.mixed(
+            q.transpose(by_head), k.transpose((1, 2, 3, 0)), v.transpose(by_head), visible
+        )
         context = mixed.transpose((2, 0, 1, 3)).reshape((q.shape[0], -1))
         return (*self.out(context), context)
 

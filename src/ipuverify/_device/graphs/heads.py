@@ -58,11 +58,6 @@ class Heads:
         return -(-self.heads // (self.kv_heads * self.copies))
 
     @property
-    def even(self) -> bool:
-        """Whether the shards hold equal runs of the query heads, with no padding."""
-        return self.shards * self.local_keys * self.readers == self.heads
-
-    @property
     def busy_shards(self) -> int:
         """Those that hold more than zeros."""
         real = self.order("query").reshape(self.shards, -1) < self.heads
@@ -87,11 +82,12 @@ class Heads:
 
     def arranged(self, projection: str, weight: np.ndarray) -> np.ndarray:
         """A weight or bias that leads with its heads, in a form that cuts into equal shards."""
-        if self.even and self.copies == 1:
+        order = self.order(projection)
+        if np.array_equal(order, np.arange(len(weight) // self.head_size)):
             return weight
         heads = weight.reshape(-1, self.head_size, *weight.shape[1:])
         padded = np.concatenate([heads, np.zeros_like(heads[:1])])
-        return padded[self.order(projection)].reshape(-1, *weight.shape[1:])
+        return padded[order].reshape(-1, *weight.shape[1:])
 
     def sees(self, distance: np.ndarray) -> np.ndarray:
         """Whether a query sees a key that came so many tokens before it."""

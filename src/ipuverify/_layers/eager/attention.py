@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ipuverify._device.calling import call_with
 from ipuverify._device.graphs.heads import PROJECTIONS, Heads, distances
+from ipuverify._layers.attention import as_placed
 from ipuverify._layers.eager.gloo import summed
 from ipuverify._layers.eager.layers import Tensors, held, llama_block, run
 
@@ -39,9 +40,7 @@ def _pieces(replicas: int, heads: Heads, values: dict[str, Any]) -> Tensors:
 
 
 def _by_head(replicas: int, heads: Heads, projection: str, weight: Tensor) -> Tensor:
-    each = weight.unflatten(0, (-1, heads.head_size))
-    placed = torch.cat([each, torch.zeros_like(each[:1])])[heads.order(projection)]
-    return held(placed.flatten(0, 1), replicas, (heads.shards, 0))
+    return held(as_placed(heads, projection, weight), replicas, (heads.shards, 0))
 
 
 def _project(heads: Heads, x: Tensor, values: dict[str, Any]) -> list[Tensor]:
@@ -72,7 +71,7 @@ def _attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor, values: dict[str, Any
     y = summed(partial, heads.shards, backward=False)
     if heads.biases == "all":
         y = y + values["out_bias"]
-    return {"y": y, "context": context, "partial": partial} if heads.even else {"y": y}
+    return {"y": y, "context": context, "partial": partial}
 
 
 def _whole(heads: Heads, x: Tensor, values: dict[str, Any]) -> Tensors:

@@ -85,7 +85,7 @@ class Attention(Sharded):
         y = self.summed(partial)
         if heads.biases == "all":
             y = graph.op("Add", y, self.vector("out_bias", y))
-        return {"y": y, "context": context, "partial": partial} if heads.even else {"y": y}
+        return {"y": y, "context": context, "partial": partial}
 
 
 class CachedAttention(Attention):

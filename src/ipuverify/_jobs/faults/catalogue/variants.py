@@ -8,11 +8,21 @@ from popxl import ops
 
 from ipuverify._device.emulator import arithmetic
 from ipuverify._device.graphs.mlp import fan_in
-from ipuverify._jobs.faults.catalogue import HALF, HALF_PARTIALS, POPXL, unrounded
+from ipuverify._jobs.faults.catalogue import (
+    FLOAT,
+    FLOAT_PARTIALS,
+    HALF,
+    HALF_PARTIALS,
+    POPRT,
+    POPXL,
+    unrounded,
+)
 from ipuverify._jobs.faults.changes import variant
 
 _MATMUL = "_device.emulator.matmul:matmul"
 _RING_SUM = "_device.emulator.arithmetic:ring_sum"
+_MIXED = "_device.graphs.attention:Attention.mixed"
+_LOSSES = ("cross_entropy", "cross_entropy_gradient")
 
 
 @variant(_MATMUL, "gated_mlp", "row_parallel_linear", "fp8_matmul")
@@ -117,3 +127,50 @@ def softmax_fused(real: Any, c: Any, x: Any, axis: int) -> Any:
 def moment_as_an_interpolation(real: Any, c: Any, t: Any, x: Any, factor: Any) -> Any:
     """Adam's first moment is m + (1 - beta) (g - m)."""
     return c.round(t + (1 - factor[:, None]) * (x - t))
+
+
+def _widened(*tensors: Any) -> list[Any]:
+    return [ops.cast(t, popxl.float32) for t in tensors]
+
+
+@variant("_device.graphs.attention:rotate", "rotary", rows=HALF)
+def rotation_rounds_once(real: Any, x: Any, cos: Any, sin: Any, rotary: str) -> Any:
+    """A pair is turned in float32."""
+    return ops.cast(real(*_widened(x, cos, sin), rotary), x.dtype)
+
+
+@variant(_MIXED, "attention", "attention_gradient", rows=FLOAT_PARTIALS | POPXL)
+def scale_applied_to_the_queries(real: Any, self: Any, q: Any, k: Any, v: Any, visible: Any) -> Any:
+    """The queries are scaled before the product, and not the scores after it."""
+    return self.probabilities((q * self.heads.factor) @ k, visible) @ v
+
+
+@variant(_MIXED, "attention", "llama_layer", rows=FLOAT_PARTIALS | POPXL)
+def normalised_after_mixing(real: Any, self: Any, q: Any, k: Any, v: Any, visible: Any) -> Any:
+    """As in FlashAttention: scores stay in float32, and the sum of the weights divides last."""
+    wide_q, wide_k, wide_v = _widened(q, k, v)
+    scores = ops.where(visible, wide_q @ wide_k * self.heads.factor, popxl.constant(-np.inf))
+    weights = ops.exp(scores - ops.max(scores, 3, keepdims=True))
+    narrowed = ops.cast(ops.cast(weights, v.dtype), popxl.float32)
+    return ops.cast(narrowed @ wide_v / ops.sum(weights, 3, keepdims=True), v.dtype)
+
+
+@variant("_device.graphs.heads:Heads.order", "attention", rows=FLOAT | POPRT)
+def heads_dealt_in_reverse(real: Any, self: Any, projection: str) -> Any:
+    """The last heads go to the first shard."""
+    return real(self, projection)[::-1]
+
+
+@variant("_device.graphs.vocabulary:CrossEntropy.losses", *_LOSSES, rows=HALF)
+def loss_in_float32(real: Any, self: Any, logits: Any, *rest: Any) -> Any:
+    """The logits are widened first, as transformers does."""
+    return ops.cast(real(self, *_widened(logits), *rest), logits.dtype)
+
+
+@variant("op:ungather", "embedding_gradient", rows=HALF)
+def scatter_stores_every_sum(real: Any, c: Any, dy: Any, ids: Any, **options: Any) -> Any:
+    """Tokens are added to their rows one by one in float16, from the last to the first."""
+    total = np.float32(0)
+    for token in reversed(range(ids.shape[1])):
+        total = c.round(total + real(c, dy[:, [token]], ids[:, [token]], **options))
+    return total
