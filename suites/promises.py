@@ -7,7 +7,7 @@ import pytest
 from ipuverify._targets.support import takes_group
 from ipuverify.strategies import divisors
 
-# PopTransformer builds the codelets of NormCE and Int4ToHalf for no IPU Model.
+# PopTransformer builds the codelets of NormCE, Int4ToHalf and KVCache for no IPU Model.
 on_real_chips = pytest.mark.rows(target=["emulator", "torch", "ipu_hw"])
 
 

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipuverify.strategies import cases, epsilons, meshes, multiples, sizes
+from ipuverify.suites.promises import on_real_chips
 
 BASES = st.sampled_from([1e4, 5e5, 100.0])
 STYLES = st.sampled_from(["halves", "pairs"])
@@ -95,17 +96,27 @@ def cache_slots(drawn):
     return st.sampled_from([0, 1, 5]).map(lambda spare: drawn["steps"] * drawn["tokens"] + spare)
 
 
-@pytest.mark.layer("cached_attention")
-@given(
-    case=cases(
-        meshes(data_parallel=2, shards=8),
-        steps=st.integers(2, 5),
-        tokens=st.sampled_from([1, 1, 2, 3]),
-        slots=cache_slots,
-        **LLAMA,
-    )
+DECODING = cases(
+    meshes(data_parallel=2, shards=8),
+    steps=st.integers(2, 5),
+    tokens=st.sampled_from([1, 1, 2, 3]),
+    slots=cache_slots,
+    **LLAMA,
 )
+
+
+@pytest.mark.layer("cached_attention")
+@pytest.mark.rows(frontend=["popxl", "torch"])
+@given(case=DECODING)
 def test_decoding_with_a_cache_equals_one_full_pass(verify, case):
+    verify(case)
+
+
+@on_real_chips
+@pytest.mark.layer("cached_attention")
+@pytest.mark.rows(frontend="poprt")
+@given(case=DECODING)
+def test_decoding_with_the_kv_cache_op_equals_one_full_pass(verify, case):
     verify(case)
 
 

@@ -59,6 +59,7 @@ def test_remap_changes_no_value(verify, case):
     verify(case)
 
 
+@on_real_chips
 @pytest.mark.layer("kv_cache")
 @given(
     case=cases(
@@ -76,6 +77,7 @@ def test_the_kv_cache_holds_the_newest_entries_since_its_reset(verify, case):
     verify(case)
 
 
+@on_real_chips
 @pytest.mark.layer("kv_cache")
 def test_the_kv_cache_overflows_and_then_starts_afresh(verify):
     sizes = {"slots": 4, "step_length": 1, "steps": 20, "period": 11, "width": 4}

@@ -129,7 +129,7 @@ def _options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_placed(heads: Heads, projection: str, whole: Tensor) -> Tensor:
-    """A tensor that leads with a projection's heads, with those repeated and padded for the shards."""
+    """A tensor that leads with a projection's heads, repeated and padded as the shards hold it."""
     each = whole.unflatten(0, (-1, heads.head_size))
     order = torch.from_numpy(heads.order(projection))
     return torch.cat([each, torch.zeros_like(each[:1])])[order].flatten(0, 1)
