@@ -225,8 +225,8 @@ def _layer_operands(hidden: int, intermediate: int, **values: Any) -> dict[str, 
 
 
 def _llama_layer(x: Tensor, weights: Tensors, tokens: int, **values: Any) -> Tensor:
-    y = blocks.llama_layer(x.unflatten(0, (-1, tokens)), **weights | _options(values))
-    return y.flatten(0, 1)
+    arguments: dict[str, Any] = weights | _options(values)
+    return blocks.llama_layer(x.unflatten(0, (-1, tokens)), **arguments).flatten(0, 1)
 
 
 LLAMA_LAYER = Layer(

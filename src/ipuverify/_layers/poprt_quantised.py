@@ -164,8 +164,9 @@ def _mlp_notes(x: Tensor, weights: Tensors, scale: int | None = None) -> dict[st
     def fed(t: Tensor) -> Tensor:
         return t if scale is None else from_fp8(to_fp8(t, "F143", scale), "F143", scale, t.dtype)
 
+    gate, up, down = (weights[name].double() for name in _PROJECTIONS)
+    original = gated_mlp(x.double(), gate, up, down)
     gate, up, down = (weights[f"{name}_held"].double() for name in _PROJECTIONS)
-    original = gated_mlp(x.double(), *(weights[name].double() for name in _PROJECTIONS))
     x = fed(x.double())
     return _quantisation_error(linear(fed(silu(linear(x, gate)) * linear(x, up)), down), original)
 

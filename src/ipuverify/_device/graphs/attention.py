@@ -16,7 +16,7 @@ from ipuverify._device.graphs.heads import PROJECTIONS, Heads, distances
 from ipuverify._device.graphs.mlp import RowParallelLinear, fan_out
 from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
-from ipuverify._device.graphs.weights import Built, Outputs, cut, grouping, per_group
+from ipuverify._device.graphs.weights import Built, Loaded, Outputs, cut, grouping, per_group
 from ipuverify._device.worker.program import Arrays
 
 
@@ -175,5 +175,5 @@ def cached_attention(x: popxl.Tensor, step: popxl.Tensor, *, slots: int, **param
     y, *updated = call.forward().outputs
     for cache, new in zip(caches.values(), updated):
         ops.var_updates.copy_var_update_(cache, new)
-    emptied = dict.fromkeys(caches.values(), stale)
+    emptied: Loaded = dict.fromkeys(caches.values(), stale)
     return {"y": y, **caches}, lambda weights: {**call.load(weights), **emptied}

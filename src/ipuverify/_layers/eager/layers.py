@@ -172,11 +172,11 @@ def llama_block(
     hidden_shards: int = 1,
     dy: Tensor | None = None,
 ) -> Tensors:
-    def layer(x: Tensor, gain: Tensor, **mlp: Tensor) -> Tensors:
+    def layer(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensors:
         wide = x.float()
         scale = torch.rsqrt(_row_mean(wide.square(), hidden_shards) + eps)
         norm = (wide * scale).to(x.dtype) * gain[:, None]
-        stages = mlp_stages(norm, **mlp, shards=shards, hidden_shards=hidden_shards)
+        stages = mlp_stages(norm, gate, up, down, shards, hidden_shards)
         return stages | {"norm": norm, "mlp": stages["y"], "y": x + stages["y"]}
 
     weights = mlp_pieces(len(x), gate, up, down, shards, hidden_shards)
