@@ -230,6 +230,16 @@ def test_damage_and_other_formats_are_named(looped):
         Capture(captured.folder / "absent")
 
 
+def test_a_capture_can_be_read_while_it_grows(run):
+    with capture() as captured:
+        for runs in (1, 2):
+            run(lambda x: x, np.float32([[runs]]))
+            assert captured.tensors is captured.tensors
+            assert captured.array(captured.tensors[-1]).item() == runs
+        run(lambda x: x, np.float32([[3]]))
+    assert len(captured.runs) == 3
+
+
 def test_only_an_earlier_capture_is_replaced(run, tmp_path):
     for _ in range(2):
         with capture(tmp_path / "kept") as captured:

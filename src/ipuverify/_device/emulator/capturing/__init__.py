@@ -82,4 +82,4 @@ def capture(
         yield captured
     finally:
         _writers.pop()
-        captured._growing = False
+        captured._growing, captured._read_at = False, None

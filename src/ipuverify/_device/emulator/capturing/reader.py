@@ -63,23 +63,32 @@ class Capture:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().absolute()
         checked_header(self.folder)
-        self._read: _Index | None = None
-        self._growing = False
+        self._growing = False  # True inside the block that writes it
+        self._read = _Index()
+        self._read_at: list[int] | None = None  # the sizes of the index's files when it was read
+
+    def _index_files(self) -> list[Path]:
+        files = (index_file(self.folder, part) for part in itertools.count())
+        return list(itertools.takewhile(Path.exists, files))
 
     @property
     def _index(self) -> _Index:
-        if self._read is not None:
-            return self._read
+        if self._growing or self._read_at is None:
+            self._catch_up()
+        return self._read
+
+    def _catch_up(self) -> None:
+        files = self._index_files()
+        sizes = [file.stat().st_size for file in files]
+        if sizes == self._read_at:
+            return
         index = _Index()
-        files = (index_file(self.folder, part) for part in itertools.count())
-        for part, file in enumerate(itertools.takewhile(Path.exists, files)):
+        for part, file in enumerate(files):
             try:
                 index.read(file, part)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 raise UsageError(f"{file} is damaged: {error}") from None
-        if not self._growing:
-            self._read = index
-        return index
+        self._read, self._read_at = index, sizes
 
     @property
     def tensors(self) -> Sequence[CapturedTensor]:
