@@ -118,7 +118,7 @@ def test_the_figures_are_plain_data_and_the_tolerance_pair_passes(k):
         (torch.lgamma, "aten.lgamma"),
         (nn.Dropout(), "random numbers"),
         (lambda x: x * x.exp().sum().item(), "a rounded result as a Python number"),
-        (lambda x: x.to(torch.float8_e4m3fn), "torch.float8_e4m3fn"),
+        (lambda x: x.to(torch.float8_e8m0fnu), "torch.float8_e8m0fnu"),
         (lambda x: 1.5, "returned float"),
         (lambda x: (x, x), "actual has one tensor, but the reference returns [0], [1]"),
         (torch.eye(4), "pass the function or module"),

@@ -1,26 +1,39 @@
 """`compare` and `assert_matches`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from ipuverify._budget.budget import Budget
+from ipuverify._budget.explaining import explain
+from ipuverify._budget.formats import name_of
+from ipuverify._budget.hints import dtype_hint, shape_hint
 from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
-from ipuverify._budget.tolerances import Limits, Tolerances
-from ipuverify._budget.tracing import trace
+from ipuverify._budget.nesting import converted, named
+from ipuverify._budget.options import Options, require_callable
+from ipuverify._budget.tolerances import Limits
+from ipuverify._budget.torch_private import tensors_in
+from ipuverify._budget.tracing import Tracing
 from ipuverify._budget.verdict import Verdict, severity
 from ipuverify._errors import Mismatch, UsageError
 
+# Where transformers 4 returns its cache as plain tuples. They are judged only if they are given.
+_CACHE_KEY = "['past_key_values']"
+# torch has no type of error for a failed allocation on the CPU, but names its allocator.
+_ALLOCATOR = "DefaultCPUAllocator"
+
 
 def compare(
-    actual: Any,
+    actual: object,
     reference: Callable[..., Any],
-    *inputs: Any,
+    *inputs: object,
+    replica_axis: int | None = None,
+    dtype: str | None = None,
     partials: str = "float32",
     shards: int | tuple[int, ...] = 1,
     rounding: str = "nearest",
@@ -38,9 +51,12 @@ def compare(
 
     Args:
         actual: a torch tensor or numpy array, or a tuple or dict of them if the reference returns
-            one. Then the verdict is that of the worst.
+            one. Then the verdict is that of the worst. A model's cache is passed over.
         reference: a plain torch function or module.
         inputs: tensors, arrays or other values. Neither they nor `actual` are modified.
+        replica_axis: the axis along which `actual` holds a copy for each replica. Each is judged.
+        dtype: that of the graph, such as "float16", if a float32 reference stands for it. Inputs
+            and parameters are cast to it, and buffers are not. The module is left unchanged.
         partials: "float16" if float16 matmuls round their running sum every 16 products.
         shards: over how many replicas a contraction or sum may be split, and then added in the
             storage dtype in any order. A tuple allows each of several counts.
@@ -52,36 +68,26 @@ def compare(
         tolerances: a TOML file whose rows are laid over the packaged table.
 
     Raises:
-        UsageError: for a bad argument, or an op that has no rule.
+        UsageError: for a bad argument, an op that has no rule, or too little memory.
     """
-    lowering = Lowering(partials, shards, rounding, arithmetic, variance, gelu)
-    if not callable(reference):
-        kind = type(reference).__name__
-        raise UsageError(f"reference is a {kind}; pass the function or module, then its inputs")
-    if not isinstance(op, str) or not isinstance(target, str):
-        raise UsageError(f"op and target must be names, not {op!r} and {target!r}")
-    if not isinstance(tolerances, str | PathLike | None):
-        raise UsageError(f"tolerances is {tolerances!r}; use the path of a TOML file")
-    actual, table = _converted(actual), Tolerances.load(tolerances)
-    parts = _named(actual)
-    for name, part in parts.items():
-        if not isinstance(part, torch.Tensor):
-            raise UsageError(f"actual{name} is a {type(part).__name__}, not a tensor or an array")
-    if not parts:
-        raise UsageError("actual holds no tensor")
-    dtype = next((str(part.dtype).removeprefix("torch.") for part in parts.values()), "")
-    limits = table.limits(op=op, dtype=dtype, partials=lowering.partials, target=target)
-    budgets = _named(trace(reference, _converted(inputs), lowering, limits))
-    if parts.keys() != budgets.keys():
-        has, needs = (
-            ", ".join(each) or ("one tensor" if each else "nothing") for each in (parts, budgets)
-        )
-        raise UsageError(f"actual has {has}, but the reference returns {needs}")
-    return _worst(parts, budgets, limits)
+    options = Options(
+        replica_axis=replica_axis,
+        dtype=dtype,
+        partials=partials,
+        shards=shards,
+        rounding=rounding,
+        arithmetic=arithmetic,
+        variance=variance,
+        gelu=gelu,
+        op=op,
+        target=target,
+        tolerances=tolerances,
+    )
+    return examine(actual, reference, inputs, options).verdict
 
 
 def assert_matches(
-    actual: Any, reference: Callable[..., Any], *inputs: Any, **options: Any
+    actual: object, reference: Callable[..., Any], *inputs: object, **options: Any
 ) -> None:
     """Takes the arguments of `compare`, and raises AssertionError unless its verdict is `ok`."""
     __tracebackhide__ = True
@@ -90,45 +96,148 @@ def assert_matches(
         raise Mismatch(str(verdict))
 
 
-def _worst(parts: Mapping[str, Any], budgets: Mapping[str, Budget], limits: Limits) -> Verdict:
-    verdicts = {name: judge(part, budgets[name], limits) for name, part in parts.items()}
-    name = max(verdicts, key=lambda n: severity(verdicts[n]))
-    worst = verdicts[name]
-    return replace(worst, summary=f"in actual{name}, {worst.summary}") if name else worst
+@dataclass(frozen=True)
+class Examination:
+    """A verdict, with what it rests on.
+
+    Attributes:
+        dtype, limits: those of the result that the verdict is about.
+        shapes: of the tensors among the inputs.
+        replicas: how many copies of that result were judged.
+    """
+
+    verdict: Verdict
+    dtype: str
+    limits: Limits
+    lowering: Lowering
+    shapes: tuple[tuple[int, ...], ...]
+    replicas: int
 
 
-def _named(value: Any, name: str = "") -> dict[str, Any]:
-    """The leaves of nested tuples and dicts, by how they are indexed. None is left out."""
-    if not isinstance(value, Mapping | tuple | list):
-        return {name: value}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    present = ((f"{name}[{key!r}]", each) for key, each in items if each is not None)
-    return {k: v for inner, each in present for k, v in _named(each, inner).items()}
-
-
-def _converted(value: Any) -> Any:
-    """With CPU tensors for arrays and tensors, cut off from the caller's autograd graph."""
-    if type(value) in (tuple, list):
-        return type(value)(map(_converted, value))
-    if type(value) is dict:
-        return {key: _converted(each) for key, each in value.items()}
-    if isinstance(value, torch.Tensor):
-        if value.is_complex() or value.is_meta or value.layout != torch.strided:
-            raise UsageError("complex, sparse and meta tensors cannot be compared")
-        return value.data.cpu().requires_grad_(value.requires_grad)
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    array = np.asarray(value)
-    if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.dtype.kind == "c":
-        raise UsageError("complex arrays cannot be compared")
-    if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
-        # ml_dtypes' formats have the same names and codes as torch's.
-        dtype = getattr(torch, array.dtype.name, None)
-        if dtype is not None:
-            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+def examine(
+    actual: object, reference: Callable[..., Any], inputs: Sequence[object], options: Options
+) -> Examination:
+    """What `compare` does."""
+    require_callable(reference)
     try:
-        return torch.from_numpy(array)
-    except TypeError:
-        raise UsageError(f"an array of {array.dtype} has no torch dtype") from None
+        comparison = _Comparison(_parts(actual), reference, converted(tuple(inputs)), options)
+        found = comparison.under(options.lowering)
+        verdict = explain(
+            found.verdict, options.lowering, lambda other: comparison.under(other).verdict
+        )
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and _ALLOCATOR not in str(error):
+            raise
+        raise UsageError(
+            "there is not enough memory to follow the reference with its error budget; "
+            "compare fewer tokens, or one layer at a time"
+        ) from None
+    return replace(found, verdict=verdict)
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    parts: Mapping[str, Tensor]
+    reference: Callable[..., Any]
+    inputs: Sequence[object]
+    options: Options
+
+    def under(self, lowering: Lowering) -> Examination:
+        """The worst of the results."""
+        options = replace(self.options, **vars(lowering))
+        limits = {name: options.limits(self._dtype(part)) for name, part in self.parts.items()}
+        verdicts: dict[str, Verdict] = {}
+        # Limits shape the budgets too, so results whose limits differ need a trace each.
+        for shared in dict.fromkeys(limits.values()):
+            names = [name for name in limits if limits[name] == shared]
+            verdicts |= self._verdicts(names, options, shared)
+        name = max(self.parts, key=lambda each: severity(verdicts[each]))
+        verdict, part = verdicts[name], self.parts[name]
+        if name:
+            verdict = replace(verdict, summary=f"in actual{name}, {verdict.summary}")
+        return Examination(
+            verdict=verdict,
+            dtype=name_of(self._dtype(part)),
+            limits=limits[name],
+            lowering=lowering,
+            shapes=tuple(tuple(each.shape) for each in tensors_in(self.inputs)),
+            replicas=1 if options.replica_axis is None else part.shape[options.replica_axis],
+        )
+
+    def _dtype(self, part: Tensor) -> torch.dtype:
+        """That of the graph's result, which a test may have widened since."""
+        graph = self.options.graph_dtype
+        return graph if graph is not None and part.is_floating_point() else part.dtype
+
+    def _verdicts(self, names: list[str], options: Options, limits: Limits) -> dict[str, Verdict]:
+        def judged(budgets: object) -> dict[str, Verdict]:
+            paired = _paired(self.parts, named(budgets))
+            return {name: _judge(self.parts[name], paired[name], options, limits) for name in names}
+
+        tracing = Tracing(
+            self.reference, self.inputs, options.lowering, limits, dtype=options.graph_dtype
+        )
+        verdicts = judged(tracing.budgets)
+        # A result that agrees with torch's own choices has been judged in every element.
+        if tracing.guessed and not all(verdicts.values()):
+            return judged(tracing.for_any_choice())
+        return verdicts
+
+
+def _parts(actual: object) -> dict[str, Tensor]:
+    parts = {name: converted(part) for name, part in named(actual).items()}
+    for name, part in parts.items():
+        if not isinstance(part, Tensor):
+            raise UsageError(f"actual{name} is a {type(part).__name__}, not a tensor or an array")
+        if part.is_complex():
+            raise UsageError(f"actual{name} is complex; compare torch.view_as_real() of it")
+    if not parts:
+        raise UsageError("actual holds no tensor")
+    return {name: part.detach() for name, part in parts.items()}
+
+
+def _paired(parts: Mapping[str, Tensor], budgets: Mapping[str, Budget]) -> Mapping[str, Budget]:
+    """The budget of each part."""
+    if not any(name.startswith(_CACHE_KEY) for name in parts):
+        budgets = {name: each for name, each in budgets.items() if not name.startswith(_CACHE_KEY)}
+    if parts.keys() == {""} and len(budgets) == 1:
+        return dict(zip(parts, budgets.values(), strict=True))
+    if parts.keys() == budgets.keys():
+        return budgets
+    has, needs = (", ".join(each) or "one tensor" for each in (parts, budgets))
+    message = f"actual has {has}, but the reference returns {needs}"
+    if parts.keys() == {""}:
+        first = next(iter(budgets), "[0]")
+        message += f"; let the reference pick one, as in lambda *inputs: module(*inputs){first}"
+    raise UsageError(message)
+
+
+def _judge(actual: Tensor, budget: Budget, options: Options, limits: Limits) -> Verdict:
+    """The worst of the replicas."""
+    actual, budget = options.fit(actual, budget)
+    verdicts = [
+        replace(judge(copy, budget, limits), _replica=replica)
+        for replica, copy in _copies(actual, options.replica_axis)
+    ]
+    verdict = max(verdicts, key=severity)
+    if "shape" in verdict.failed:
+        hint = shape_hint(tuple(actual.shape), budget.estimate.shape, options.replica_axis)
+        return replace(verdict, _explanation=hint)
+    if "dtype" in verdict.failed and options.dtype is None:
+        return replace(verdict, _explanation=dtype_hint(actual.dtype, budget.dtype))
+    return verdict
+
+
+def _copies(actual: Tensor, axis: int | None) -> Iterator[tuple[int | None, Tensor]]:
+    """The first replica's copy, and each that differs from it."""
+    if axis is None:
+        yield None, actual
+        return
+    if not -actual.ndim <= axis < actual.ndim or not actual.shape[axis]:
+        shape = tuple(actual.shape)
+        raise UsageError(f"replica_axis is {axis}, but actual of shape {shape} has no copy there")
+    first, *others = actual.unbind(axis)
+    yield 0, first
+    for replica, copy in enumerate(others, 1):
+        if copy.dtype.itemsize == 1 or not torch.equal(copy, first):
+            yield replica, copy

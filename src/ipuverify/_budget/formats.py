@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ipuverify._budget.calls import NoRule
+
 Array = NDArray[Any]
-_EXPONENT: dict[int, Any] = {8: np.int64(0x7FF << 52), 4: np.int32(0xFF << 23)}
+_EXPONENT: dict[int, np.integer] = {8: np.int64(0x7FF << 52), 4: np.int32(0xFF << 23)}
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,12 @@ class Format:
         """The same precision, for a step that only some lowerings store in this format."""
         return replace(self, smallest_normal=2.0**-500, largest=np.inf, flushes=False)
 
-    def ulp(self, x: Array) -> Array:
+    def holds(self, other: "Format") -> bool:
+        """Whether every number of `other` is one of these too."""
+        wider = self.largest >= other.largest and self.tiny <= other.tiny
+        return wider and self.digits >= other.digits
+
+    def ulp(self, x: Array | np.floating) -> Array:
         """The distance between neighbours at each value."""
         x = np.asarray(x)
         mask = _EXPONENT[x.itemsize]
@@ -46,7 +53,7 @@ class Format:
         ulp *= 2 * self.unit
         return ulp
 
-    def nearest(self, x: Any, to_integer: Any = np.rint) -> Array:
+    def nearest(self, x: Array | np.floating, to_integer: np.ufunc = np.rint) -> Array:
         """Rounds once, ties to even, as if there were no largest number."""
         ulp = self.ulp(x)
         return np.where(np.isfinite(x), to_integer(x / ulp) * ulp, x)
@@ -63,11 +70,34 @@ FORMATS = {
     torch.float32: _format(torch.float32, 24, flushes=True),
     torch.bfloat16: _format(torch.bfloat16, 8, flushes=True),
     torch.float16: _format(torch.float16, 11),
+    torch.float8_e4m3fn: _format(torch.float8_e4m3fn, 4),
+    torch.float8_e5m2: _format(torch.float8_e5m2, 3),
+    # These two are the IPU's.
     torch.float8_e4m3fnuz: _format(torch.float8_e4m3fnuz, 4),
     torch.float8_e5m2fnuz: _format(torch.float8_e5m2fnuz, 3),
 }
 DOUBLE, FLOAT, HALF = (FORMATS[dtype] for dtype in (torch.float64, torch.float32, torch.float16))
 FP8_DIGITS = 4
+# float64 tells all whole numbers apart up to here.
+LARGEST_COUNT = 2**53 - 1
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    """Integers are computed on as if they were float64."""
+    if dtype not in FORMATS and (dtype.is_floating_point or dtype.is_complex):
+        raise NoRule(f"the dtype {dtype}")
+    return FORMATS.get(dtype, DOUBLE)
+
+
+def casts_exactly(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast keeps every value."""
+    if source.is_floating_point and target.is_floating_point:
+        return format_of(target).holds(format_of(source))
+    return source in (target, torch.bool)
 
 
 def as_float64(tensor: torch.Tensor) -> Array:

@@ -1,58 +1,232 @@
 """Watching a trace op by op, and steering it."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ipuverify._budget.budget import Budget
-from ipuverify._budget.formats import Array
+from ipuverify._budget.calls import Call, tensors_among
+from ipuverify._budget.choices import Choices
+from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.following import Follower, is_view, only_moves
+from ipuverify._budget.formats import DOUBLE, Array, as_float64, casts_exactly, format_of
+from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.shadows import each_once
+from ipuverify._budget.tolerances import Limits
 
 
-@dataclass(frozen=True)
+class Trace:
+    """What an observer may ask of the trace in progress, about any tensor or view."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower, self._shadows = follower, follower.shadows
+
+    def value(self, tensor: Tensor) -> Array:
+        """Its value without rounding, in float64. Cheap, and not to be written to."""
+        return self._shadows.read(tensor).value
+
+    def is_exact(self, tensor: Tensor) -> bool:
+        """Whether nothing that was rounded has gone into its memory."""
+        return self._shadows.history(tensor) is None
+
+    def budget(self, tensor: Tensor) -> Budget:
+        """What `judge` holds a result to. Later steps do not change it.
+
+        Once the reference has used a choice that rounding can change, nothing is known of any
+        tensor, since an observed trace cannot be repeated to see what depends on the choice.
+        Anchoring the scores, or the indices made from them, settles a choice in time.
+        """
+        budget, choices = budget_of(tensor, self._follower), self._follower.choices
+        if choices.turns or choices.is_guess(tensor):
+            return unjudged(budget, np.ones(tensor.shape, bool))
+        return budget
+
+    def anchor(
+        self,
+        tensor: Tensor,
+        values: Tensor,
+        where: Array | None = None,
+        variance: Array | None = None,
+    ) -> None:
+        """Goes on with `values`, of the same shape and any dtype, as its exact contents.
+
+        Every view of the same memory sees them. An input or weight is put back afterwards.
+
+        Args:
+            where: if given, the other elements stay as they are.
+            variance: of a fresh random error that the values have after all.
+        """
+        if values.shape != tensor.shape:
+            raise ValueError(f"values of shape {values.shape} for a tensor of {tensor.shape}")
+        once = each_once(tensor)
+        mask = None if where is None else np.broadcast_to(where, tensor.shape)[once]
+        spread = None if variance is None else np.broadcast_to(variance, tensor.shape)[once]
+        tensor, values = tensor.data[once], values.detach()[once]
+        self._follower.originals.keep_contents(tensor)
+        self._follower.choices.confirm(tensor)
+        stored = values.to(tensor.dtype)
+        fits = stored.dtype == values.dtype or torch.equal(stored.to(values.dtype), values)
+        if fits and mask is None and spread is None:
+            tensor.copy_(stored)
+            self._shadows.forget(tensor)
+            return
+        x, history = Estimate(as_float64(values)), History(computed=True)
+        if not fits:
+            # With no error at all, the tensor would be taken to hold its own value.
+            x = x.loosened(DOUBLE.unit * np.abs(x.value))
+        if spread is not None and spread.any():
+            x = self._follower.arithmetic(tensor.dtype, history).disturbed(x, spread)
+        if mask is not None:
+            x = Estimate.select(mask, x, self._shadows.read(tensor))
+            stored = torch.where(torch.from_numpy(np.array(mask)), stored, tensor)
+            history.absorb(self._shadows.history(tensor) or History())
+        tensor.copy_(stored)
+        self._shadows.write(tensor, x, history)
+
+    def may_round(self, tensor: Tensor, dtype: torch.dtype) -> None:
+        """Goes on as if it may have been stored in `dtype` here."""
+        if not tensor.is_floating_point() or casts_exactly(tensor.dtype, dtype):
+            return
+        tensor, history = tensor.data[each_once(tensor)], History()
+        history.absorb(self._shadows.history(tensor) or History())
+        with np.errstate(all="ignore"):
+            rounded = self._follower.arithmetic(dtype, history).round(self._shadows.read(tensor))
+        if not rounded.exact:
+            self._shadows.write(tensor, rounded, history)
+
+    def saved(self, tensor: Tensor) -> Callable[[], None]:
+        """Returns what puts back its present contents and error."""
+        return self._shadows.saved(tensor)
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
     """One op of the reference, after it ran.
 
     Attributes:
-        op: its aten name, without the overload and the in-place mark: "mm", "add", "view".
         inputs: its tensor operands. One that it wrote in place already holds the result.
-        is_view: whether the outputs only relabel the memory of the first input.
     """
 
-    op: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    is_view: bool
+    _call: Call = field(repr=False)
+    _follower: Follower = field(repr=False)
+    _put_back: tuple[Callable[[], None], ...] = field(repr=False)
 
+    @property
+    def op(self) -> str:
+        """Its aten name, without the overload and the in-place mark: "mm", "add", "view"."""
+        return self._call.op.name
 
-class Trace(Protocol):
-    """What an observer may ask of the trace in progress, about any tensor or view."""
+    @property
+    def is_view(self) -> bool:
+        """Whether the outputs only relabel the memory of the first input."""
+        return is_view(self._call.op)
 
-    def value(self, tensor: Tensor) -> Array:
-        """Its value without rounding, in float64. Cheap, and not to be written to."""
+    @property
+    def moves(self) -> bool:
+        """Whether it only relabels, copies or widens, and so rounds nothing."""
+        return only_moves(self._call, self.outputs)
 
-    def is_exact(self, tensor: Tensor) -> bool:
-        """Whether nothing that was rounded has gone into its memory."""
+    @property
+    def in_place(self) -> bool:
+        return bool(self._put_back)
 
-    def budget(self, tensor: Tensor) -> Budget:
-        """What `judge` holds a result to. Later steps do not change it."""
+    def undo(self) -> None:
+        """Puts back what it overwrote, if it wrote in place."""
+        for put_back in self._put_back:
+            put_back()
 
-    def anchor(self, tensor: Tensor, values: Tensor) -> None:
-        """Goes on with `values`, of the same shape and any dtype, as its exact contents.
+    def redo(self, narrow: torch.dtype | None = None) -> None:
+        """Runs it again on what its operands hold now, into the same outputs, unobserved.
 
-        Every view of the same memory sees them. An input or weight is put back afterwards.
+        Args:
+            narrow: a dtype that it may compute in, if that is narrower than its own.
         """
-
-    def may_round(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        """Goes on as if it may have been stored in `dtype` here."""
+        if self.is_view:
+            return
+        follower, shadows = self._follower, self._follower.shadows
+        with follower.inside((), None if narrow is None else format_of(narrow).unbounded):
+            fresh = tuple(tensors_among(follower.follow(self._call)))
+        for output, new in zip(self.outputs, fresh, strict=True):
+            if new is output or new.shape != output.shape:
+                continue
+            output.data.copy_(new)
+            history = shadows.history(new)
+            if history is None:
+                shadows.forget(output)
+            else:
+                shadows.write(output, shadows.read(new), history)
+            follower.choices.pass_on(new, output)
 
 
 class Observer:
-    """Override either method. The torch ops that they run are not traced."""
+    """Override any method. The torch ops that they run are not traced."""
 
     def meet(self, tensor: Tensor, trace: Trace) -> None:
         """Called once for each input, weight and constant, before the first op that takes it."""
 
     def after(self, step: Step, trace: Trace) -> None:
-        """Called after each op, views and gradients included, but not for the steps inside one."""
+        """Called after each op, views and gradients included, but not for the steps inside one.
+
+        Fused attention, grouped matmuls and complex arithmetic are seen as their steps.
+        """
+
+    def finish(self, results: Mapping[str, Tensor], trace: Trace) -> None:
+        """Called with the reference's results, by how they are indexed, before they get budgets."""
+
+
+class ObservedFollower(Follower):
+    def __init__(self, lowering: Lowering, limits: Limits, observer: Observer) -> None:
+        super().__init__(lowering, limits, Choices())
+        self._observer, self._trace = observer, Trace(self)
+        self._seen: weakref.WeakKeyDictionary[torch.UntypedStorage, set[object]]
+        self._seen = weakref.WeakKeyDictionary()
+
+    def step(self, call: Call) -> object:
+        if self.spelling:
+            return self.follow(call)
+        for tensor in filter(self._is_new, call.operands):
+            self._observer.meet(tensor, self._trace)
+        targets = () if is_view(call.op) else call.targets
+        put_back = tuple(self.shadows.saved(each) for each in targets if each.numel())
+        out = self.follow(call)
+        outputs = tuple(tensors_among(out))
+        for tensor in outputs:
+            self._is_new(tensor)
+        self._observer.after(Step(call.operands, outputs, call, self, put_back), self._trace)
+        return out
+
+    def finish(self, results: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            self._observer.finish(results, self._trace)
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """Whether it comes from outside the trace, and is seen for the first time."""
+        if not self.originals.is_callers(tensor):
+            return False
+        seen = self._seen.setdefault(tensor.untyped_storage(), set())
+        window = tensor.storage_offset(), tensor.shape, tensor.stride()
+        new = window not in seen
+        seen.add(window)
+        return new
+
+
+def budget_of(tensor: Tensor, follower: Follower) -> Budget:
+    history, earlier = History(), follower.shadows.history(tensor)
+    if earlier is None:
+        # The caller's tensors are put back afterwards, and the others may be overwritten.
+        return Budget(Estimate(tensor.detach().clone()), tensor.dtype, history, follower.lowering)
+    return Budget(follower.shadows.read(tensor), tensor.dtype, replace(earlier), follower.lowering)
+
+
+def unjudged(budget: Budget, mask: Array) -> Budget:
+    """With nothing known of those elements."""
+    if not mask.any():
+        return budget
+    history = replace(budget.history, computed=True)
+    return replace(budget, estimate=budget.estimate.unknown_where(mask), history=history)

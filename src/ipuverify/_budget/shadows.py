@@ -2,14 +2,17 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ipuverify._budget.estimate import Estimate, History, fewest_samples
-from ipuverify._budget.formats import DOUBLE, Array, as_float64
+from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.formats import LARGEST_COUNT, Array, as_float64
+
+# More than float64 loses on a reach that is a whole number, and far less than one step.
+_SLIGHT = 1e-6
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -31,55 +34,108 @@ def _window(tensor: Tensor) -> Callable[[Array], Array]:
     return view
 
 
+def each_once(tensor: Tensor) -> tuple[slice, ...]:
+    """The index that takes each element of an expanded view once, as writing to it needs."""
+    return tuple(slice(None) if step else slice(1) for step in tensor.stride())
+
+
+def is_open(x: Estimate) -> Array:
+    """Which elements rounding can change."""
+    low, high = x.span()
+    return low < high
+
+
+class _Shadow(NamedTuple):
+    estimate: Estimate
+    history: History
+
+
 class Shadows:
     """A tensor without a shadow is exact, and holds its own value."""
 
     def __init__(self) -> None:
-        self._kept: Any = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow]
+        self._kept = weakref.WeakKeyDictionary()
 
     def history(self, tensor: Tensor) -> History | None:
         kept = self._kept.get(tensor.untyped_storage())
-        return kept and kept[1]
+        return None if kept is None else kept.history
 
     def read(self, tensor: Tensor) -> Estimate:
         kept = self._kept.get(tensor.untyped_storage())
         if kept is None:
             return Estimate(tensor)
+        x = kept.estimate
         if _fills_storage(tensor):
-            return kept[0] if kept[0].shape == tensor.shape else kept[0].reshaped(tensor.shape)
-        return kept[0].reshaped((kept[0].value.size,)).moved(_window(tensor))
+            return x if x.shape == tensor.shape else x.reshaped(tensor.shape)
+        flat = x.reshaped((x.value.size,))
+        if x.shape != flat.shape:
+            # Flattening may copy, and one slice of a tensor is often followed by many.
+            self._kept[tensor.untyped_storage()] = _Shadow(flat, kept.history)
+        return flat.moved(_window(tensor))
 
     def write(self, tensor: Tensor, x: Estimate, history: History) -> None:
-        storage = tensor.untyped_storage()
+        """`tensor` holds what torch's own kernel gave, and `x` is the estimate of that."""
+        if not tensor.numel():
+            return
         if x.shape != tensor.shape:
-            x = x.reshaped((1,) * (tensor.ndim - len(x.shape)) + x.shape)
-            x = Estimate(np.broadcast_to(x.value, tensor.shape), x.variance, x.samples, x.bound)
+            x = x.broadcast(tensor.shape)
+        if not tensor.is_floating_point():
+            x = _whole_numbers(tensor, x)
+        elif x.exact:
+            tensor.data.copy_(torch.from_numpy(np.array(x.value)))
         if x.exact:
-            tensor.copy_(torch.from_numpy(np.array(x.value)))
-        if not _fills_storage(tensor):
-            before = self.read(_whole(tensor))
-            history.absorb(self.history(tensor) or History())
-            count = fewest_samples(before, x)
-            parts = [np.array(part) for part in before.filled(count)]
-            for part, new in zip(parts, x.filled(count), strict=True):
-                _window(tensor)(part)[...] = new
-            x = Estimate.trimmed(*parts)
-        if x.exact:
-            self._kept.pop(storage, None)
+            self.forget(tensor)
         else:
-            self._kept[storage] = x, history
+            self._keep(tensor, x, history)
 
-    def anchor(self, tensor: Tensor, values: Tensor) -> None:
-        """Makes `values` its exact contents. Those that its dtype cannot hold stay beside it."""
-        stored = values.to(tensor.dtype)
-        if stored.dtype == values.dtype or (stored.to(values.dtype) == values).all():
-            if _fills_storage(tensor) or self.history(tensor) is None:
-                self._kept.pop(tensor.untyped_storage(), None)
+    def forget(self, tensor: Tensor) -> None:
+        """What it holds is exact from now on."""
+        if _fills_storage(tensor):
+            self._kept.pop(tensor.untyped_storage(), None)
+        elif self.history(tensor) is not None:
+            self._keep(tensor, Estimate(as_float64(tensor)), History())
+
+    def saved(self, tensor: Tensor) -> Callable[[], None]:
+        """Returns what puts back its present contents and error."""
+        tensor = tensor.data[each_once(tensor)]
+        contents, x, history = tensor.clone(), self.read(tensor), self.history(tensor)
+
+        def put_back() -> None:
+            tensor.copy_(contents)
+            if history is None:
+                self.forget(tensor)
             else:
-                self.write(tensor, Estimate(as_float64(stored)), History())
-            tensor.copy_(stored)
+                self.write(tensor, x, history)
+
+        return put_back
+
+    def _keep(self, tensor: Tensor, x: Estimate, history: History) -> None:
+        if not _fills_storage(tensor):
+            # The other elements of the storage keep their errors, and all share one history.
+            both = History()
+            for each in (history, self.history(tensor) or History()):
+                both.absorb(each)
+            x, history = self.read(_whole(tensor)).written(_window(tensor), x), both
+        if x.exact:
+            self._kept.pop(tensor.untyped_storage(), None)
         else:
-            exact = Estimate(as_float64(values))
-            # No bound at all would mean that the tensor holds its own value.
-            self.write(tensor, exact.loosened(DOUBLE.unit * np.abs(exact.value)), History())
-            tensor.copy_(stored)
+            self._kept[tensor.untyped_storage()] = _Shadow(x, history)
+
+
+def _whole_numbers(tensor: Tensor, x: Estimate) -> Estimate:
+    """An integer is either exact or off by whole steps. Makes `tensor` hold the exact ones."""
+    low, high = x.span()
+    steps = np.floor(np.maximum(x.value - low, high - x.value) + _SLIGHT)
+    steps = np.where(low < high, steps, 0)
+    least, most = 0, 1
+    if tensor.dtype != torch.bool:
+        least, most = torch.iinfo(tensor.dtype).min, torch.iinfo(tensor.dtype).max
+    # Beyond these, torch's own result stands: it wraps round, or has more digits than a float64.
+    fits = (x.value >= max(least, -LARGEST_COUNT)) & (x.value <= min(most, LARGEST_COUNT))
+    contents = tensor.data.numpy()
+    np.copyto(contents, np.rint(x.value), "unsafe", where=fits & (steps == 0))
+    if not steps.any():
+        return Estimate(tensor)
+    value = np.where(fits & (steps > 0), np.rint(x.value), contents)
+    return Estimate(value, bound=np.where(fits, steps, 0)).unknown_where(~fits & (steps > 0))

@@ -35,6 +35,7 @@ class Op:
     Attributes:
         name: without the overload and the in-place mark, so "add" for `aten.add_.Tensor`.
         positional: the names of the arguments that may be given by position.
+        results: the names of the keyword arguments that it writes results to, such as `out`.
         is_view: whether it only relabels memory, in place or as a new tensor.
         is_composite: whether torch defines it by other ops, into which autograd splits it.
     """
@@ -44,6 +45,7 @@ class Op:
     overload: str
     in_place: bool
     positional: tuple[str, ...]
+    results: tuple[str, ...]
     is_view: bool
     is_composite: bool
     is_random: bool
@@ -76,6 +78,7 @@ def _described(call: OpOverload) -> Op:
             overload=call._overloadname,
             in_place=in_place,
             positional=tuple(each.name for each in call._schema.arguments if not each.kwarg_only),
+            results=tuple(each.name for each in call._schema.arguments if each.is_out),
             is_view=call.is_view or torch.Tag.inplace_view in call.tags,
             is_composite=call.has_kernel_for_dispatch_key(_COMPOSITE),
             is_random=torch.Tag.nondeterministic_seeded in call.tags,

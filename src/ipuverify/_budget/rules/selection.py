@@ -1,48 +1,102 @@
 """Ops that choose between values, and casts. On noisy operands a choice may go either way."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+import torch
 
 from ipuverify._budget.arithmetic import Arithmetic, stepped, through
 from ipuverify._budget.estimate import Estimate, linear
-from ipuverify._budget.formats import FP8_DIGITS, Array
+from ipuverify._budget.formats import FP8_DIGITS, Array, Format
 from ipuverify._budget.rules.table import EXACT, RULES, along, rule
 
+# A tensor, or a number in the formula.
+Operand = Estimate | float
+Function = Callable[..., Array]
 
-def _stored(ar: Arithmetic, x: Any) -> Estimate:
+# A jump is taken to be within reach at this many standard deviations, as in `stepped`.
+_JUMP_SIGMAS = 8
+# A ReLU's output has lost the error of the inputs that came out as zero, and those just above
+# zero have lost some of theirs. So their inputs are taken to reach this much further.
+_AFTER_RELU_SIGMAS = 48
+
+
+def _stored(ar: Arithmetic, x: Operand) -> Estimate:
     """A number that an op passes through, such as a limit of `clamp`, ends up in storage."""
     return x if isinstance(x, Estimate) else Estimate(ar.format.nearest(np.asarray(x, np.float64)))
 
 
-def _applied(how: Any, function: Any, ar: Arithmetic, *operands: Any, **options: Any) -> Estimate:
-    if options:
-        raise NotImplementedError
-    return how(function, *(_stored(ar, x) for x in operands))
+def _kinked(function: Function, ar: Arithmetic, *operands: Operand) -> Estimate:
+    return through(function, *(_stored(ar, x) for x in operands))
 
 
-def _logical(function: Any, ar: Arithmetic, *operands: Any) -> Estimate:
-    return _applied(stepped, lambda *values: function(*(v > 0.5 for v in values)), ar, *operands)
+def _jumping(function: Function, ar: Arithmetic, *operands: Operand) -> Estimate:
+    return stepped(function, *(_stored(ar, x) for x in operands))
 
 
-_KINKED = {
+def _either(value: Array, open_: Array) -> Estimate:
+    """Truth values, of which the open ones may be the opposite."""
+    bound = np.asarray(open_, np.float64) if np.any(open_) else None
+    return Estimate(np.asarray(value, np.float64), bound=bound)
+
+
+def _equality(function: Function, ar: Arithmetic, a: Operand, b: Operand) -> Estimate:
+    """It jumps at one point only, which any two ranges that overlap may share."""
+    a, b = _stored(ar, a), _stored(ar, b)
+    (a_low, a_high), (b_low, b_high) = a.span(_JUMP_SIGMAS), b.span(_JUMP_SIGMAS)
+    overlap = (a_low <= b_high) & (b_low <= a_high)
+    return _either(function(a.value, b.value), overlap & ((a_low < a_high) | (b_low < b_high)))
+
+
+def _logical(function: Function, ar: Arithmetic, *operands: Operand) -> Estimate:
+    """Any number but zero is true."""
+    truths = [_equality(np.not_equal, ar, x, 0) for x in operands]
+    options = [(x.value != 0, (x.value != 0) ^ (x.reach() > 0)) for x in truths]
+    value, *others = (function(*each) for each in itertools.product(*options))
+    return _either(value, np.any([other != value for other in others], 0))
+
+
+_KINKED: dict[str, Function] = {
     "abs": np.abs,
     "relu": partial(np.maximum, 0),
+    "fmax": np.fmax,
+    "fmin": np.fmin,
     **dict.fromkeys(("maximum", "clamp_min"), np.maximum),
     **dict.fromkeys(("minimum", "clamp_max"), np.minimum),
 }
-_JUMPING = {
-    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sign", "isnan", "isinf")},
-    **{"round": np.rint, "sgn": np.sign, "eq": np.equal, "ne": np.not_equal},
+_JUMPING: dict[str, Function] = {
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "isnan", "isinf")},
+    **dict.fromkeys(("sign", "sgn"), lambda x: np.sign(np.nan_to_num(x))),
     **{"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal},
 }
-RULES.update({name: partial(_applied, through, f) for name, f in _KINKED.items()})
-RULES.update({name: partial(_applied, stepped, f) for name, f in _JUMPING.items()})
+RULES.update({name: partial(_kinked, f) for name, f in _KINKED.items()})
+RULES.update({name: partial(_jumping, f) for name, f in _JUMPING.items()})
+RULES.update(eq=partial(_equality, np.equal), ne=partial(_equality, np.not_equal))
+EXACT.update(_KINKED, _JUMPING, ("eq", "ne"))
 for _name in ("and", "or", "xor", "not"):
-    RULES[f"logical_{_name}"] = partial(_logical, getattr(np, f"logical_{_name}"))
-    RULES[f"bitwise_{_name}"] = RULES[f"logical_{_name}"]
-EXACT.update(_KINKED, _JUMPING)
+    # A bitwise op gets here on bools alone, since other integers are made exact for it.
+    rule(f"logical_{_name}", f"bitwise_{_name}", exact=True)(
+        partial(_logical, getattr(np, f"logical_{_name}"))
+    )
+
+
+@rule("round")
+def round_to(ar: Arithmetic, x: Estimate, decimals: int = 0) -> Estimate:
+    if not decimals:
+        return stepped(np.rint, x)
+    return ar.div(stepped(np.rint, ar.mul(x, 10.0**decimals)), 10.0**decimals)
+
+
+@rule("bucketize", exact=True)
+def bucketize(
+    ar: Arithmetic, x: Operand, edges: Estimate, out_int32: bool = False, right: bool = False
+) -> Estimate:
+    # An error of the edges acts as one of the values.
+    x = _stored(ar, x).loosened(None if edges.exact else edges.reach().max())
+    return stepped(lambda v: np.searchsorted(edges.value, v, "right" if right else "left"), x)
 
 
 @rule("neg", exact=True)
@@ -51,34 +105,39 @@ def neg(ar: Arithmetic, x: Estimate) -> Estimate:
 
 
 @rule("clamp", exact=True)
-def clamp(ar: Arithmetic, x: Estimate, min: Any = None, max: Any = None) -> Estimate:
+def clamp(
+    ar: Arithmetic, x: Estimate, min: Operand | None = None, max: Operand | None = None
+) -> Estimate:
     low, high = -np.inf if min is None else min, np.inf if max is None else max
-    return _applied(through, np.clip, ar, x, low, high)
+    return _kinked(np.clip, ar, x, low, high)
 
 
-rule("hardtanh", exact=True)(lambda ar, x, low=-1, high=1: clamp(ar, x, low, high))
+@rule("hardtanh", exact=True)
+def hardtanh(ar: Arithmetic, x: Estimate, low: float = -1, high: float = 1) -> Estimate:
+    return clamp(ar, x, low, high)
 
 
 @rule("where", exact=True)
-def where(ar: Arithmetic, condition: Estimate, a: Any, b: Any) -> Estimate:
-    a, b, chosen = _stored(ar, a), _stored(ar, b), condition.value != 0
-    out = linear(np.where(chosen, a.value, b.value), (chosen, a), (~chosen, b))
-    if condition.bound is None:
+def where(ar: Arithmetic, condition: Estimate, a: Operand, b: Operand) -> Estimate:
+    a, b = _stored(ar, a), _stored(ar, b)
+    out = Estimate.select(condition.value != 0, a, b)
+    if condition.exact:
         return out
-    gap = np.abs(a.value - b.value) + a.reach() + b.reach()
-    return out.loosened(np.where(condition.bound > 0, gap, 0))
+    gap = np.where(a.value == b.value, 0, np.abs(a.value - b.value)) + a.reach() + b.reach()
+    return out.loosened(np.where(condition.reach() > 0, np.where(np.isnan(gap), np.inf, gap), 0))
 
 
 @rule("masked_fill", exact=True)
-def masked_fill(ar: Arithmetic, x: Estimate, mask: Estimate, value: Any) -> Estimate:
+def masked_fill(ar: Arithmetic, x: Estimate, mask: Estimate, value: Operand) -> Estimate:
     return where(ar, mask, value, x)
 
 
 @rule("threshold_backward", exact=True)
 def threshold_backward(ar: Arithmetic, grad: Estimate, x: Estimate, threshold: float) -> Estimate:
     """A ReLU's output does not show how close to zero its input came, but its error does."""
-    near = np.abs(x.value - threshold) < x.reach(48 if x.value.min(initial=0) >= 0 else 8)
-    return where(ar, Estimate(x.value > threshold, bound=near if near.any() else None), grad, 0)
+    sigmas = _AFTER_RELU_SIGMAS if x.value.min(initial=0) >= 0 else _JUMP_SIGMAS
+    near = np.abs(x.value - threshold) < x.reach(sigmas)
+    return where(ar, _either(x.value > threshold, near), grad, 0)
 
 
 def extreme(x: Estimate, sign: int = 1) -> tuple[Estimate, Estimate]:
@@ -87,39 +146,50 @@ def extreme(x: Estimate, sign: int = 1) -> tuple[Estimate, Estimate]:
     out = x.moved(
         lambda part: np.take_along_axis(part, index[(None,) * (part.ndim - index.ndim)], -1)
     )
+    place = Estimate(index.astype(np.float64))
     if x.exact:
-        return out, Estimate(index.astype(np.float64))
-    beyond = sign * (x.value - out.value) + x.reach()
+        return out, place
+    low, high = x.span()
+    beyond = high - out.value if sign > 0 else out.value - low
     np.put_along_axis(beyond, index, -np.inf, -1)
-    rival = beyond.max(-1, keepdims=True)
     # A rival within reach may win. It then brings its own error, and can only go one way.
-    open_ = rival + out.reach() > 0
-    if not open_.any():
-        return out, Estimate(index.astype(np.float64))
-    either = Estimate(index.astype(np.float64), bound=open_ * float(x.shape[-1]))
-    return out.loosened(np.maximum(rival, 0) * open_), either
+    rival = np.fmax(np.fmax.reduce(beyond, -1, keepdims=True), 0)
+    return out.loosened(rival if rival.any() else None), place
 
 
 def _extremes(
-    sign: int, parts: Any, ar: Arithmetic, x: Estimate, dim: Any = None, *a: Any, **k: Any
-) -> Any:
+    sign: int,
+    ar: Arithmetic,
+    x: Estimate,
+    dim: Estimate | Sequence[int] | None = None,
+    keepdim: bool = False,
+) -> Estimate:
+    """The values alone. Where an op gives their places too, it is a choice."""
     if isinstance(dim, Estimate):
         return through(np.maximum if sign > 0 else np.minimum, x, dim)
-    merged, back = along(x, dim, *a, **k)
-    found = tuple(map(back, extreme(merged, sign)))
-    return found[0] if parts is None and dim is None else found if parts is None else found[parts]
+    merged, back = along(x, dim, keepdim)
+    return back(extreme(merged, sign)[0])
 
 
-for _name, _sign in (("max", 1), ("min", -1)):
-    for _prefix, _part in (("", None), ("a", 0), ("arg", 1)):
-        rule(_prefix + _name, exact=True)(partial(_extremes, _sign, _part))
+rule("max", "amax", exact=True)(partial(_extremes, 1))
+rule("min", "amin", exact=True)(partial(_extremes, -1))
+EXACT.update(("argmax", "argmin"))
+
+
+@functools.cache
+def _overflowed(format: Format) -> tuple[float, float]:
+    """What torch's cast to an fp8 format makes of a number that is too large, and of infinity."""
+    both = torch.tensor([2 * format.largest, torch.inf]).to(getattr(torch, format.name))
+    too_large, infinite = both.float().tolist()
+    return too_large, infinite
 
 
 def _saturated(ar: Arithmetic, x: Array) -> Array:
-    """fp8 has no infinity. An IPU clamps finite values that overflow; torch gives NaN."""
+    """An IPU clamps finite values that overflow fp8."""
     rounded, top = ar.format.nearest(x), ar.format.largest
-    beyond = np.copysign(top, x) if ar.lowering.arithmetic == "ipu" else np.nan
-    return np.where(np.isinf(x), np.nan, np.where(np.abs(rounded) > top, beyond, rounded))
+    too_large, infinite = _overflowed(ar.format)
+    beyond = np.where(np.isinf(x), infinite, top if ar.lowering.arithmetic == "ipu" else too_large)
+    return np.where(np.abs(rounded) > top, np.copysign(beyond, x), rounded)
 
 
 def cast(ar: Arithmetic, x: Estimate) -> Estimate:
@@ -133,7 +203,7 @@ def cast(ar: Arithmetic, x: Estimate) -> Estimate:
     if fp8:
         fits = np.abs(x.value) <= ar.format.largest
         value = np.where(fits, x.value, _saturated(ar, x.value))
-        x = Estimate(value, x.variance, x.samples, x.bound)
+        x = x.with_value(value)
     out = ar.round(x)
     if x.exact:
         history.cast, history.computed = ar.format, False

@@ -1,0 +1,66 @@
+"""One call of an op, with its arguments."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from ipuverify._budget.torch_private import Op
+from ipuverify._errors import UsageError
+
+
+class NoRule(UsageError):
+    """The reference does something whose error is not known."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the reference uses {what}, for which there is no error budget")
+
+
+def tensors_among(*values: object) -> Iterator[Tensor]:
+    """Looks into lists and tuples, which is as deep as an op's arguments and results go."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_among(*value)
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        """torch's own kernel."""
+        return self.op.call(*self.args, **self.kwargs)
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """All that were given, by name."""
+        return dict(zip(self.op.positional, self.args, strict=False)) | self.kwargs
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments, but for those that take a result."""
+        return {name: each for name, each in self.kwargs.items() if name not in self.op.results}
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(tensors_among(*self.args, *self.options.values()))
+
+    @cached_property
+    def targets(self) -> tuple[Tensor, ...]:
+        """The tensors that it writes its results to, in place or as `out=`."""
+        if self.op.in_place:
+            return tuple(tensors_among(self.args[0]))
+        return tuple(tensors_among(*(self.kwargs[name] for name in self.op.results)))
+
+    def on_copies(self) -> "Call":
+        """The same call, but leaving its targets as they are."""
+        if self.op.in_place:
+            return Call(self.op, (self.args[0].clone(), *self.args[1:]), self.kwargs)
+        copies = {name: self.kwargs[name].clone() for name in self.op.results}
+        return Call(self.op, self.args, self.kwargs | copies)

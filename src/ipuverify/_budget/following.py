@@ -1,0 +1,266 @@
+"""Follows a reference op by op. It sees ordinary tensors, and each has a shadow with its error."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipuverify._budget import movement, spellings
+from ipuverify._budget.applying import apply_rule, cast_to
+from ipuverify._budget.arithmetic import Arithmetic
+from ipuverify._budget.calls import Call, NoRule, tensors_among
+from ipuverify._budget.choices import Choices, ranks
+from ipuverify._budget.estimate import History
+from ipuverify._budget.formats import Format, casts_exactly, format_of
+from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.originals import Originals
+from ipuverify._budget.rules import EXACT, RULES
+from ipuverify._budget.shadows import Shadows, is_open
+from ipuverify._budget.tolerances import Limits
+from ipuverify._budget.torch_private import Interceptor, Op, map_tensors
+from ipuverify._errors import UsageError
+
+# These only relabel memory, though torch does not call them views.
+_UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+# These take no more than a shape from their operands, or only check them.
+_BLIND = frozenset(
+    """empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
+    new_full is_same_size _assert_tensor_metadata _assert_async""".split()
+)
+_CASTS = ("_to_copy", "copy")
+# These replace all of their first operand, whose error therefore goes nowhere.
+_OVERWRITING = ("copy", "fill", "zero")
+# These pick or count elements, so that they are exact while their operands are.
+_PICKS = frozenset(
+    """fill zero sort topk median nanmedian kthvalue mode aminmax cummax cummin _unique2 unique_dim
+    unique_consecutive repeat_interleave histc""".split()
+)
+
+
+def is_view(op: Op) -> bool:
+    return op.is_view or op.name in _UNSAFE_VIEWS
+
+
+def only_moves(call: Call, outputs: tuple[Tensor, ...]) -> bool:
+    """Whether it only relabels, copies or widens."""
+    if call.op.name in _CASTS:
+        return casts_exactly(call.operands[-1].dtype, outputs[0].dtype)
+    return is_view(call.op) or movement.only_copies(call)
+
+
+class Follower(Interceptor):
+    """Inside `with`, it keeps `shadows` in step with what torch computes."""
+
+    def __init__(self, lowering: Lowering, limits: Limits, choices: Choices) -> None:
+        super().__init__()
+        self.lowering, self.limits, self.choices = lowering, limits, choices
+        self.shadows, self.originals = Shadows(), Originals()
+        # The ops that are being spelt out, and the narrowest format that their steps may store.
+        self.spelling: tuple[Op, ...] = ()
+        self.narrowest: Format | None = None
+        self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is computed in here counts as given, and so as exact."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    @contextlib.contextmanager
+    def inside(self, spelling: tuple[Op, ...], narrowest: Format | None) -> Iterator[None]:
+        before = self.spelling, self.narrowest
+        self.spelling, self.narrowest = spelling, narrowest
+        try:
+            yield
+        finally:
+            self.spelling, self.narrowest = before
+
+    def arithmetic(self, dtype: torch.dtype, history: History) -> Arithmetic:
+        format = format_of(dtype)
+        if dtype.is_floating_point and self.narrowest and self.narrowest.digits < format.digits:
+            format = self.narrowest
+        return Arithmetic(format, self.lowering, self.limits, history)
+
+    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        call = Call(op, args, kwargs)
+        if self._paused:
+            return call.run()
+        if op.is_composite and op.name not in RULES:
+            # Autograd splits these up before they get here, unless it is switched off.
+            with self:
+                return op.split(*args, **kwargs)
+        if not is_view(op) and op.name not in _BLIND and (steps := spellings.written_out(call)):
+            with self:
+                return steps()
+        return self.step(call)
+
+    def step(self, call: Call) -> object:
+        """Where a subclass can watch."""
+        return self.follow(call)
+
+    def follow(self, call: Call) -> object:
+        """Runs an op, and gives its results their shadows."""
+        if is_view(call.op):
+            if call.op.overload == "dtype" and call.args[0].dtype != call.args[1]:
+                bits = self._known(call.args[0], "a view of rounded values as bits")
+                return call.op.call(bits, call.args[1])
+            return call.run()
+        for target in call.targets:
+            self.originals.keep_contents(target)
+        try:
+            with np.errstate(all="ignore"):
+                out = call.run() if call.op.name in _BLIND else self._computed(call)
+        except NotImplementedError:
+            raise NoRule(str(call.op)) from None
+        if not call.targets:
+            self.originals.note_made(tensors_among(out))
+        return out
+
+    def settle(self, tensor: Tensor) -> None:
+        """Makes an integer tensor exact, by a guess where rounding can change it."""
+        self.choices.use([tensor])
+        if self._is_rounded(tensor) and not tensor.is_floating_point():
+            self.choices.settle(tensor, self.shadows.read(tensor))
+            self.shadows.forget(tensor)
+
+    def _is_rounded(self, tensor: Tensor) -> bool:
+        if self.shadows.history(tensor) is None or not tensor.numel():
+            return False
+        return tensor.is_floating_point() or bool(is_open(self.shadows.read(tensor)).any())
+
+    def _known(self, tensor: Tensor, use: str) -> Tensor:
+        """An exact tensor with the same contents, for a `use` that needs them to the last bit."""
+        self.settle(tensor)
+        history = self.shadows.history(tensor)
+        if history is None:
+            return tensor
+        if history.computed and (tensor.is_complex() or is_open(self.shadows.read(tensor)).any()):
+            raise NoRule(use)
+        return tensor.clone()
+
+    def _computed(self, call: Call) -> object:
+        name = call.op.name
+        _require_plain(call)
+        if name == "_local_scalar_dense":
+            return call.op.call(self._known(call.args[0], "a rounded result as a Python number"))
+        self.choices.use(call.operands)
+        for tensor in _needed_exactly(call):
+            self.settle(tensor)
+        sources = call.operands[1:] if name in _OVERWRITING else call.operands
+        history, rounded = History(), False
+        for tensor in filter(self._is_rounded, sources):
+            history.absorb(self.shadows.history(tensor) or History())
+            rounded = True
+        if name in _CASTS:
+            return self._cast(call, history, rounded)
+        if not rounded and _cannot_round(call):
+            return self._exactly(call)
+        if movement.only_copies(call):
+            estimate_of = movement.move(call, self.shadows.read)
+            out = call.run()
+            self.shadows.write(out, estimate_of(out), history)
+            return out
+        if ranks(call):
+            return self._ranked(call, history)
+        if name in RULES:
+            return apply_rule(call, self.shadows, history, self.arithmetic)
+        return self._spelt_out(call)
+
+    def _exactly(self, call: Call) -> object:
+        out = call.run()
+        for target in call.targets:
+            self.shadows.forget(target)
+        return out
+
+    def _cast(self, call: Call, history: History, rounded: bool) -> object:
+        source = call.operands[-1]
+        dtype = call.kwargs.get("dtype") or call.args[0].dtype
+        exact_cast = casts_exactly(source.dtype, dtype)
+        if not source.numel() or (not rounded and (exact_cast or not dtype.is_floating_point)):
+            return self._exactly(call)
+        x = self.shadows.read(source)
+        if not exact_cast:
+            x = cast_to(dtype, self.arithmetic(dtype, history), x)
+        out = call.run()
+        self.shadows.write(out, x, history)
+        return out
+
+    def _ranked(self, call: Call, history: History) -> object:
+        if call.targets:
+            raise NotImplementedError
+        out = call.run()
+        indices, values = self.choices.rank(call, self.shadows.read(call.args[0]))
+        if isinstance(out, Tensor):
+            return indices
+        history.computed = True
+        self.shadows.write(out[0], values, history)
+        return out[0], indices
+
+    def _spelt_out(self, call: Call) -> object:
+        spelling = spellings.spelling(call.op)
+        # Some of torch's spellings lead back to the op itself.
+        if spelling is None or call.op in self.spelling:
+            raise NotImplementedError
+        # torch's spellings work in float32, but a kernel may store each of their steps.
+        formats = [format_of(call.operands[0].dtype).unbounded, self.narrowest]
+        narrowest = min(filter(None, formats), key=lambda each: each.digits)
+        try:
+            with self.inside((*self.spelling, call.op), narrowest), self:
+                out = spelling(*call.args, **call.options)
+                if out is NotImplemented:
+                    raise NotImplementedError
+                return _stored_in(call.targets, out) if call.targets else out
+        except NoRule:
+            raise NotImplementedError from None
+
+
+def _stored_in(targets: tuple[Tensor, ...], out: object) -> Tensor | tuple[Tensor, ...]:
+    for target, result in zip(targets, tensors_among(out), strict=True):
+        (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+    return targets[0] if len(targets) == 1 else targets
+
+
+def _require_plain(call: Call) -> None:
+    for tensor in call.operands:
+        if tensor.device.type != "cpu":
+            raise UsageError(f"the reference has a tensor on {tensor.device}; move it to the CPU")
+        if tensor.layout != torch.strided:
+            raise NoRule("a sparse tensor")
+    if call.op.is_random:
+        raise NoRule(f"random numbers ({call.op}); is a module in training mode?")
+
+
+def _needed_exactly(call: Call) -> list[Tensor]:
+    """The integer operands whose error this op cannot pass on as so many steps either way."""
+    name, operands = call.op.name, call.operands
+    if movement.only_copies(call):
+        return movement.selectors(call)
+    on_bits = name.startswith("bitwise") and any(each.dtype != torch.bool for each in operands)
+    jumps = on_bits or call.kwargs.get("rounding_mode") or ranks(call)
+    return [] if name in _CASTS or (name in RULES and not jumps) else list(operands)
+
+
+def _cannot_round(call: Call) -> bool:
+    """Whether torch's own result is the only right one, given exact operands."""
+    name = call.op.name
+    if name in EXACT or name in _PICKS or movement.only_copies(call):
+        return True
+    if not any(each.numel() for each in call.operands):
+        return True
+    floats = any(each.is_floating_point() for each in call.operands)
+    if floats and name in RULES:
+        dtype = call.kwargs.get("dtype")
+        return dtype is not None and not dtype.is_floating_point
+    if call.targets:
+        return not any(each.is_floating_point() for each in call.targets)
+    if spellings.is_ours(call.op) and floats:
+        return False
+    # On copies, since batch norm writes to its operands and does not say so.
+    out = call.op.call(*map_tensors(Tensor.clone, call.args), **call.kwargs)
+    return not any(each.is_floating_point() or each.is_complex() for each in tensors_among(out))

@@ -1,0 +1,79 @@
+"""Inputs and results as users hold them: arrays, tensors, and tuples, dicts and records of them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipuverify._errors import UsageError
+
+
+def is_cache(value: object) -> bool:
+    """Whether it is one of transformers' stores of keys and values, or is named like them."""
+    return any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
+
+
+def _fields(value: object) -> Mapping[object, object] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and type(value).__module__.split(".")[0] != "ipuverify":
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return None
+
+
+def mapped(function: Callable[[Any], object], value: object) -> Any:
+    """Applies `function` to each leaf of a result, giving plain tuples and dicts.
+
+    None and caches are no leaves: a dict leaves them out, and a tuple has None in their place.
+    """
+    if value is None or is_cache(value):
+        return None
+    if isinstance(value, list | tuple):
+        return tuple(mapped(function, each) for each in value)
+    if (fields := _fields(value)) is None:
+        return function(value)
+    results = {key: mapped(function, each) for key, each in fields.items()}
+    return {key: each for key, each in results.items() if each is not None}
+
+
+def named(value: object, name: str = "") -> dict[str, Any]:
+    """The leaves of a result, by how they are indexed: "['logits']", "[0][1]", or "" for one."""
+    if value is None or is_cache(value):
+        return {}
+    fields = dict(enumerate(value)) if isinstance(value, list | tuple) else _fields(value)
+    if fields is None:
+        return {name: value}
+    leaves: dict[str, Any] = {}
+    for key, each in fields.items():
+        leaves |= named(each, f"{name}[{key!r}]")
+    return leaves
+
+
+def converted(value: Any) -> Any:
+    """With CPU tensors for arrays and tensors, cut off from the caller's autograd graph."""
+    if type(value) in (tuple, list):
+        return type(value)(map(converted, value))
+    if type(value) is dict:
+        return {key: converted(each) for key, each in value.items()}
+    if isinstance(value, Tensor):
+        if value.is_meta or value.layout != torch.strided:
+            raise UsageError("sparse and meta tensors cannot be compared")
+        return value.data.cpu().requires_grad_(value.requires_grad)
+    return _from_array(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
+        # ml_dtypes' formats have the same names and codes as torch's.
+        dtype = getattr(torch, array.dtype.name, None)
+        if dtype is not None:
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        raise UsageError(f"an array of {array.dtype} has no torch dtype") from None

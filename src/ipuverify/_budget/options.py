@@ -1,0 +1,120 @@
+"""The options of `compare`, checked, and what they mean for a trace."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipuverify._budget.arithmetic import Arithmetic
+from ipuverify._budget.budget import Budget
+from ipuverify._budget.estimate import History
+from ipuverify._budget.formats import format_of, name_of
+from ipuverify._budget.lowering import Lowering, dtype_name
+from ipuverify._budget.nesting import converted
+from ipuverify._budget.observing import Observer
+from ipuverify._budget.rules.selection import cast
+from ipuverify._budget.tolerances import Limits, Tolerances
+from ipuverify._budget.tracing import trace
+from ipuverify._errors import UsageError, require_choice
+
+_GRAPH_DTYPES = ("float16", "bfloat16", "float32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`compare` describes each. A dtype of torch or numpy becomes its name."""
+
+    partials: str = "float32"
+    shards: int | tuple[int, ...] = 1
+    rounding: str = "nearest"
+    arithmetic: str = "ieee"
+    variance: str = "stable"
+    gelu: str = "exact"
+    op: str = ""
+    target: str = ""
+    tolerances: str | PathLike[str] | None = None
+    replica_axis: int | None = None
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "partials", self.lowering.partials)
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        if self.dtype is not None:
+            require_choice("dtype", self.dtype, _GRAPH_DTYPES)
+        if not isinstance(self.op, str) or not isinstance(self.target, str):
+            raise UsageError(f"op and target must be names, not {self.op!r} and {self.target!r}")
+        if not isinstance(self.tolerances, str | PathLike | None):
+            raise UsageError(f"tolerances is {self.tolerances!r}; use the path of a TOML file")
+        axis = self.replica_axis
+        if isinstance(axis, bool) or not isinstance(axis, Integral | None):
+            raise UsageError(f"replica_axis is {axis!r}; use the number of an axis, such as 0")
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        return Lowering(
+            self.partials, self.shards, self.rounding, self.arithmetic, self.variance, self.gelu
+        )
+
+    @property
+    def graph_dtype(self) -> torch.dtype | None:
+        return None if self.dtype is None else getattr(torch, self.dtype)
+
+    @cached_property
+    def _table(self) -> Tolerances:
+        return Tolerances.load(self.tolerances)
+
+    def limits(self, dtype: torch.dtype | str | None = None) -> Limits:
+        """For a result of this dtype, or else of the graph's."""
+        name = name_of(dtype) if isinstance(dtype, torch.dtype) else dtype or self.dtype or ""
+        return self._table.limits(
+            op=self.op, dtype=name, partials=self.partials, target=self.target
+        )
+
+    def trace(
+        self,
+        reference: Callable[..., Any],
+        inputs: Sequence[object],
+        observer: Observer | None = None,
+        limits: Limits | None = None,
+    ) -> Any:
+        """Budgets in the reference's own nesting. The inputs may be arrays."""
+        require_callable(reference)
+        inputs, limits = converted(tuple(inputs)), limits or self.limits()
+        return trace(reference, inputs, self.lowering, limits, observer, self.graph_dtype)
+
+    def fit(self, actual: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
+        """Brings both to one dtype, if they differ only as `dtype=` allows.
+
+        A graph may store a result that the reference widens, as it often does logits. And a test
+        may widen the graph's result, which loses nothing.
+        """
+        dtype = self.graph_dtype
+        if dtype is None or actual.dtype == budget.dtype or not actual.is_floating_point():
+            return actual, budget
+        if actual.dtype == dtype and budget.dtype.is_floating_point:
+            history = History()
+            history.absorb(budget.history)
+            ar = Arithmetic(format_of(dtype), budget.lowering, self.limits(dtype), history)
+            with np.errstate(all="ignore"):
+                return actual, Budget(cast(ar, budget.estimate), dtype, history, budget.lowering)
+        if budget.dtype == dtype and ((actual.to(dtype) == actual) | actual.isnan()).all():
+            return actual.to(dtype), budget
+        return actual, budget
+
+
+def require_callable(reference: object) -> None:
+    if callable(reference):
+        return
+    if isinstance(reference, Tensor | np.ndarray):
+        raise UsageError(
+            "reference is an array of results, which cannot say how they were rounded; pass the "
+            "function or module that computed it and then its inputs, as in (actual, module, x)"
+        )
+    kind = type(reference).__name__
+    raise UsageError(f"reference is a {kind}; pass the function or module, then its inputs")

@@ -1,0 +1,36 @@
+"""Ops that have no rule of their own, spelt out in ops that have."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ipuverify._budget.calls import Call
+from ipuverify._budget.spellings import (  # noqa: F401
+    attention,
+    complex_numbers,
+    convolution,
+    lists,
+    norms,
+    scattering,
+)
+from ipuverify._budget.spellings.table import SPELLINGS, WRITTEN_OUT, Spelling
+from ipuverify._budget.torch_private import Op
+
+
+def written_out(call: Call) -> Callable[[], object] | None:
+    """For an op that is shorthand for several: those, as if the reference had written them."""
+    if call.op.name in WRITTEN_OUT:
+        return partial(WRITTEN_OUT[call.op.name], *call.args, **call.kwargs)
+    if lists.takes(call):
+        return partial(lists.one_by_one, call)
+    if complex_numbers.takes(call):
+        return partial(complex_numbers.in_real_parts, call)
+    return None
+
+
+def is_ours(op: Op) -> bool:
+    return op.name in SPELLINGS
+
+
+def spelling(op: Op) -> Spelling | None:
+    """The steps inside an op. torch has spellings for most of its own."""
+    return SPELLINGS.get(op.name) or op.decomposition()

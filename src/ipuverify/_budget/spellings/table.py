@@ -1,0 +1,20 @@
+"""Our spellings of aten ops, by name. Each takes the op's own arguments."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Spelling = Callable[..., object]
+_Function = TypeVar("_Function", bound=Spelling)
+
+# The steps inside one op. They may be stored in its dtype, but have no limit to their range.
+SPELLINGS: dict[str, Spelling] = {}
+# Ops that are shorthand for several, which are traced and observed as if they had been written.
+WRITTEN_OUT: dict[str, Spelling] = {}
+
+
+def spells(*names: str, written_out: bool = False) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        (WRITTEN_OUT if written_out else SPELLINGS).update(dict.fromkeys(names, function))
+        return function
+
+    return register
