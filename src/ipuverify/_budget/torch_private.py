@@ -24,6 +24,8 @@ try:
     from torch.utils._pytree import tree_leaves, tree_map_only
 
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+    # An op's own method also counts the Python kernels that only torch's compiler runs.
+    _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 except (ImportError, AttributeError) as error:
     raise _moved(error) from error
 
@@ -55,7 +57,7 @@ class Op:
 
     def split(self, *args: object, **kwargs: object) -> object:
         """Runs the ops that define a composite one."""
-        return self.call.decompose(*args, **kwargs)
+        return self.call._op_dk(_COMPOSITE, *args, **kwargs)
 
     def decomposition(self) -> Callable[..., object] | None:
         """torch's own spelling of this op in simpler ones, if it has one."""
@@ -80,7 +82,7 @@ def _described(call: OpOverload) -> Op:
             positional=tuple(each.name for each in call._schema.arguments if not each.kwarg_only),
             results=tuple(each.name for each in call._schema.arguments if each.is_out),
             is_view=call.is_view or torch.Tag.inplace_view in call.tags,
-            is_composite=call.has_kernel_for_dispatch_key(_COMPOSITE),
+            is_composite=call.namespace != "prim" and _has_kernel(call.name(), _COMPOSITE),
             is_random=torch.Tag.nondeterministic_seeded in call.tags,
         )
     except AttributeError as error:
