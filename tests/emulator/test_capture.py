@@ -95,6 +95,16 @@ def test_an_op_has_the_users_line_and_the_path_of_calls(looped):
     assert products[0].origin.sources[1].function == "build"
 
 
+def test_a_scope_around_a_graph_is_in_the_path_once(run):
+    def build(x):
+        with popxl.name_scope("outer"):
+            return ops.call(popxl.gir().create_graph(ops.relu, x), x)
+
+    with capture() as captured:
+        run(build, np.float32([[1]]))
+    assert of(captured, "relu")[0].origin.module == "outer/relu"
+
+
 def test_inputs_are_followed_through_loops_calls_and_remote_buffers(looped):
     captured, _ = looped
     for n, product in enumerate(of(captured, "mul")):

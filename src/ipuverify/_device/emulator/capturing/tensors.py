@@ -14,7 +14,7 @@ class TensorRole(enum.Enum):
     CONSTANT = "constant"
     INPUT = "input"  # loaded from a host stream
     RESULT = "result"  # stored to a host stream, or a variable as a run that changed it left it
-    EARLIER = "earlier"  # on the device before the capture began
+    EARLIER = "earlier"  # there before the capture began, like an unwritten buffer's zeros
 
 
 class SourceLine(NamedTuple):

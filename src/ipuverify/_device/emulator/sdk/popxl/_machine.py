@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 import numpy as np
 
@@ -116,35 +116,21 @@ class Machine:
         self.fpu = dataclasses.replace(self.fpu, noise=noise)
         self._streams = streams
         self._transfers.clear()
-        writer = capturing.current_writer()
+        self.witness = self._choose_witness()
         try:
-            with contextlib.nullcontext() if writer is None else self._captured(writer):
+            with contextlib.nullcontext() if self.witness is None else self.witness.run(self):
                 self.run_fragment("run")
         finally:
             self._streams, self.witness = {}, None
 
-    @contextlib.contextmanager
-    def _captured(self, writer: capturing.CaptureWriter) -> Iterator[None]:
+    def _choose_witness(self) -> Witness | None:
+        """One witness follows all the runs of a capture, as values last from run to run."""
+        writer = capturing.current_writer()
+        if writer is None:
+            return None
         if self._last_witness is None or self._last_witness.writer is not writer:
             self._last_witness = Witness(writer, self.ir.main_graph)
-        self.witness = self._last_witness
-        nodes = (node for graph in self.ir.main_graph._reachable() for node in graph._nodes)
-        half = any(node.attributes.get("partials") == arithmetic.HALF for node in nodes)
-        settings = capturing.CapturedRun(
-            replicas=self.count,
-            partials="float16" if half else "float32",
-            stochastic_rounding=self._stochastic,
-            stable_norm=self.fpu.stable_norm,
-            hardware=self.fpu.hardware,
-            seed=self.fpu.seed,
-        )
-        before = {t: self.value_of(t) for t in self.ir.main_graph.variables}
-        with writer.run(settings):
-            self.witness.begin_run()
-            yield
-            for t, old in before.items():
-                if self.value_of(t).rows is not old.rows:
-                    self.witness.updated(t, self.value_of(t))
+        return self._last_witness
 
     def value_of(self, t: Variable) -> Value:
         return self.remote[t._entry] if t._entry else self.resident[t].value

@@ -7,12 +7,14 @@ import contextlib
 import os
 import re
 import weakref
-from typing import Any, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import numpy as np
 
-from ipuverify._device.emulator import fp8
+from ipuverify._device.emulator import arithmetic, fp8
 from ipuverify._device.emulator.capturing import (
+    CapturedRun,
     CapturedTensor,
     CaptureWriter,
     PathStep,
@@ -26,6 +28,9 @@ from ipuverify._device.emulator.sites import Site
 from ._recording import Node
 from .graph import Graph
 from .tensor import Tensor, Variable
+
+if TYPE_CHECKING:
+    from ._machine import Machine
 
 _ROLES = {"host_load": TensorRole.INPUT, "host_store": TensorRole.RESULT}
 _GATHERS = ("all_gather", "all_gather_strided")
@@ -50,6 +55,16 @@ def _dtype_name(dtype: np.dtype) -> str:
     return dtype.names[0] if dtype.names else dtype.name
 
 
+def _short_name(t: Tensor) -> str:
+    """Less its name scopes, which are in its path."""
+    return _SUFFIXES.sub("", t.name).rpartition("/")[2]
+
+
+def _absolute(file: str) -> str:
+    """Python 3.8 names a script as it was typed. `<stdin>` and its like are no files."""
+    return file if file.startswith("<") else os.path.abspath(file)
+
+
 def _is_exact(node: Node) -> bool:
     if node.op not in OPS or node.op in _GATHERS or node.attributes.get("operator") == "local":
         return True
@@ -64,11 +79,29 @@ class Witness:
         self._kept: weakref.WeakKeyDictionary[Value, CapturedTensor] = weakref.WeakKeyDictionary()
         self._path: tuple[PathStep, ...] = ()
         self._turns: collections.Counter[tuple[PathStep, ...]] = collections.Counter()
-        nodes = (node for graph in main._reachable() for node in graph._nodes)
+        nodes = [node for graph in main._reachable() for node in graph._nodes]
+        self._half_partials = any(n.attributes.get("partials") == arithmetic.HALF for n in nodes)
         self._call_sites = collections.Counter(graph for node in nodes for graph in node.graphs)
 
-    def begin_run(self) -> None:
+    @contextlib.contextmanager
+    def run(self, machine: Machine) -> Iterator[None]:
+        """While the machine runs its main graph once."""
+        fpu = machine.fpu
+        settings = CapturedRun(
+            replicas=machine.count,
+            partials="float16" if self._half_partials else "float32",
+            stochastic_rounding=fpu.noise is not None,
+            stable_norm=fpu.stable_norm,
+            hardware=fpu.hardware,
+            seed=fpu.seed,
+        )
+        before = {t: machine.value_of(t) for t in machine.ir.main_graph.variables}
         self._turns.clear()
+        with self.writer.run(settings):
+            yield
+            for t, old in before.items():
+                if machine.value_of(t).rows is not old.rows:
+                    self._updated(t, machine.value_of(t))
 
     @contextlib.contextmanager
     def inside(self, node: Node, graph: Graph) -> Iterator[None]:
@@ -87,84 +120,69 @@ class Witness:
 
     def made(self, node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
         """Keep an op's outputs. Returns the values to go on with, each an object of its own."""
-        stream = node.attributes.get("stream")
         tensors = node.outputs or node.inputs  # a store's output is what it stores
-        ids = tuple(self._id(value, t) for value, t in zip(inputs, self._described(node, inputs)))
+        read = node.inputs
+        if "buffer" in node.attributes:  # it reads entries of the buffer, and then its offset
+            read = [*[tensors[0]] * (len(inputs) - 1), node.inputs[-1]]
         attributes = {key: _plain(value) for key, value in node.attributes.items()}
-        return [
-            self._keep(
-                value,
-                t,
-                node.site,
-                op=node.op,
-                name=stream.tensor_id if stream else t.name,
-                role=_ROLES.get(node.op, TensorRole.COMPUTED),
-                inputs=ids,
-                output=number,
-                exact=_is_exact(node),
-                attributes={key: value for key, value in attributes.items() if value is not None},
-            )
-            for number, (value, t) in enumerate(zip(outputs, tensors))
-        ]
+        origin = TensorOrigin(
+            node.op,
+            name="",
+            role=_ROLES.get(node.op, TensorRole.COMPUTED),
+            inputs=tuple(map(self._id, inputs, read)),
+            exact=_is_exact(node),
+            attributes={key: value for key, value in attributes.items() if value is not None},
+        )
+        stream = node.attributes.get("stream")
+        kept = []
+        for number, (value, t) in enumerate(zip(outputs, tensors)):
+            name = stream.tensor_id if stream else _short_name(t)
+            kept.append(self._keep(value, t, replace(origin, name=name, output=number), node.site))
+        return kept
 
-    def _described(self, node: Node, inputs: Sequence[Value]) -> Sequence[Tensor]:
-        """A tensor with each input's dtype. A remote op's inputs are entries, then the offset."""
-        if node.op in ("remote_load", "remote_store"):
-            return [(node.outputs or node.inputs)[0]] * (len(inputs) - 1) + [node.inputs[-1]]
-        return node.inputs
+    def written_through(self, view: Node, t: Tensor, old: Value, part: Value, new: Value) -> Value:
+        """Keep what `t` became when an in-place op wrote `part` to a view of it."""
+        inputs = self._id(old, t), self._id(part, t)
+        origin = TensorOrigin("write_through", _short_name(t), inputs=inputs, exact=True)
+        return self._keep(new, t, origin, view.site)
 
-    def written_through(
-        self, view: Node, source: Tensor, old: Value, part: Value, new: Value
-    ) -> Value:
-        """Keep what `source` became when an in-place op wrote `part` to a view of it."""
-        inputs = self._id(old, source), self._id(part, source)
-        origin: Any = {"op": "write_through", "name": source.name, "exact": True}
-        return self._keep(new, source, view.site, inputs=inputs, **origin)
-
-    def updated(self, t: Variable, value: Value) -> None:
+    def _updated(self, t: Variable, value: Value) -> None:
         inputs = (self._id(value, t),)
-        origin: Any = {"op": "updated_variable", "name": t.name, "role": TensorRole.RESULT}
-        self._keep(value, t, t._site._replace(scopes=()), inputs=inputs, exact=True, **origin)
+        origin = TensorOrigin("updated_variable", t.name, TensorRole.RESULT, inputs, exact=True)
+        self._keep(value, t, origin, t._site)
 
     def _id(self, value: Value, t: Tensor) -> int:
-        """Variables and constants are kept when they are first read."""
+        """A value that no op of this capture made is kept when it is first read."""
         if value not in self._kept:
             holder = value.holder
             if holder is None:
-                origin = TensorOrigin("earlier", t.name, TensorRole.EARLIER, exact=True)
+                origin = TensorOrigin("earlier", _short_name(t), TensorRole.EARLIER, exact=True)
             elif isinstance(holder, Variable):
-                site = holder._site._replace(scopes=())
-                origin = self._origin(site, "variable", holder.name, role=TensorRole.VARIABLE)
+                origin = TensorOrigin("variable", holder.name, TensorRole.VARIABLE)
             else:
-                origin = self._origin(
-                    holder._site, "constant", holder.name, role=TensorRole.CONSTANT
+                origin = TensorOrigin(
+                    "constant", _SUFFIXES.sub("", holder.name), TensorRole.CONSTANT
                 )
-            self._kept[value] = self._add(origin, value, t)
+            self._kept[value] = self._add(
+                value, t, self._at(holder._site, origin) if holder is not None else origin
+            )
         return self._kept[value].id
 
-    def _origin(self, site: Site, op: str, name: str, **rest: Any) -> TensorOrigin:
+    def _at(self, site: Site, origin: TensorOrigin) -> TensorOrigin:
         sources = tuple(line._replace(file=_absolute(line.file)) for line in site.sources)
         path = (*self._path, *map(PathStep, site.scopes))
-        name = _SUFFIXES.sub("", name)
-        if rest.get("role", TensorRole.COMPUTED) is TensorRole.COMPUTED:
-            name = name.rpartition("/")[2]  # less its name scopes, which are in the path
-        return TensorOrigin(op, name, sources=sources, path=path, gradient=site.gradient, **rest)
+        return replace(origin, sources=sources, path=path, gradient=site.gradient)
 
-    def _keep(self, value: Value, t: Tensor, site: Site, **how: Any) -> Value:
-        origin, own = self._origin(site, **how), Value(value.rows, value.index)
+    def _keep(self, value: Value, t: Tensor, origin: TensorOrigin, site: Site) -> Value:
+        origin, own = self._at(site, origin), Value(value.rows, value.index)
         if value in self._kept:
             self._kept[own] = self.writer.again(origin, self._kept[value])
         else:
-            self._kept[own] = self._add(origin, value, t)
+            self._kept[own] = self._add(value, t, origin)
         return own
 
-    def _add(self, origin: TensorOrigin, value: Value, t: Tensor) -> CapturedTensor:
+    def _add(self, value: Value, t: Tensor, origin: TensorOrigin) -> CapturedTensor:
         dtype, rows = t._spec.dtype, value.rows
         if dtype in fp8.FORMATS:
             rows = fp8.decode(rows, dtype)
         return self.writer.add(origin, rows, _dtype_name(dtype), value.index)
-
-
-def _absolute(file: str) -> str:
-    """Python 3.8 names a script as it was typed. `<stdin>` and its like are no files."""
-    return file if file.startswith("<") else os.path.abspath(file)

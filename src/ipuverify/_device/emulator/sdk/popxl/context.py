@@ -59,7 +59,8 @@ class Context:
         return self.graph.ir
 
     def _site(self) -> Site:
-        return self._credited or here(self.name_scopes)
+        outer = self._graphs[-1]._outer_scopes if self._graphs else 0
+        return self._credited or here(self.name_scopes[outer:])
 
     def _get_op_settings(self, name: str) -> _OpSettings:
         return _OpSettings()

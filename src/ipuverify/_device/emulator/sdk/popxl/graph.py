@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class Graph:
     _ir: Ir
     _name: str
+    _outer_scopes: int  # how many name scopes were open when it was made
     _nodes: list[Node]
     _tensors: dict[str, Tensor]
     _inputs: list[Tensor]
@@ -35,7 +36,7 @@ class Graph:
     @classmethod
     def _create(cls, ir: Ir, name: str) -> Graph:
         self = object.__new__(cls)
-        self._ir, self._name = ir, name
+        self._ir, self._name, self._outer_scopes = ir, name, len(_CONTEXT.name_scopes)
         self._nodes, self._tensors, self._inputs, self._outputs = [], {}, [], []
         self._by_ref_inputs = set()
         ir._graphs.append(self)

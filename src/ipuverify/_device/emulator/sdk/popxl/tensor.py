@@ -115,7 +115,7 @@ def variable(
         )
     spec = _spec(array.shape[grouped:], dtypes.dtype.as_dtype(array))
     t = Variable._create(graph, spec, name)
-    t._data, t._replica_grouping, t._site = array, grouping, _CONTEXT._site()
+    t._data, t._replica_grouping, t._site = array, grouping, _CONTEXT._site()._replace(scopes=())
     t._retrieval_mode = retrieval_mode or "one_per_group"
     return t
 
