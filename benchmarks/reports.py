@@ -18,36 +18,40 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from ipuverify._record.reader import RECORD, Entry, read_entries
-from ipuverify._record.writer import RecordWriter
+from msgspec.structs import replace
+
+from ipuverify._record.entries import CaseEntry, Entry
+from ipuverify._record.reader import RECORD, read_entries
+from ipuverify._record.writer import start_now
 from ipuverify._report.accepting import accept
+from ipuverify._report.recorder import Recorder
 
 MOST_SECONDS, MOST_MEMORY, LARGEST_PAGE = 60, 1e9, 5e6
 
 
-def date_of(night: int) -> str:
-    return (datetime(2025, 1, 1, tzinfo=UTC) + timedelta(days=night)).isoformat()
+def date_of(night: int) -> datetime:
+    return datetime(2025, 1, 1, tzinfo=UTC) + timedelta(days=night)
 
 
 def write_night(folder: Path, entries: list[Entry], night: int, scale: int) -> None:
-    """The same shapes, with other seeds and slightly other errors."""
+    """The same cases and more of their shapes, with slightly other errors."""
     draw = random.Random(night)
-    writer = RecordWriter(
-        folder, reports="none", time=date_of(night), profile="nightly", seed=night
-    )
-    for entry in entries[1:-1]:
-        if not (entry.get("figures") or {}).get("rms"):
-            writer.add(*[entry] * (scale if entry["type"] == "case" else 1))
-            continue
-        for _ in range(scale):
-            figures = entry["figures"] | {"rms": entry["figures"]["rms"] * draw.uniform(0.9, 1.1)}
-            writer.add(entry | {"seed": draw.randrange(10**9), "figures": figures})
-    writer.finish(0)
+    start = replace(start_now("suites", seed=night), time=date_of(night), profile="nightly")
+    with Recorder(folder, start, reports="none") as record:
+        for entry in entries[1:-1]:
+            if not isinstance(entry, CaseEntry):
+                record.add(entry)
+                continue
+            for copy in range(scale):
+                figures = entry.figures
+                if figures and figures.rms:
+                    figures = replace(figures, rms=figures.rms * draw.uniform(0.95, 1.05))
+                record.add(replace(entry, seed=entry.seed + 100 * copy, figures=figures))
 
 
 def copy_night(source: Path, folder: Path, night: int) -> None:
     first, rest = (source / RECORD).read_bytes().split(b"\n", 1)
-    start = json.loads(first) | {"run": f"{night:016x}", "time": date_of(night)}
+    start = json.loads(first) | {"run": f"{night:016x}", "time": date_of(night).isoformat()}
     folder.mkdir(parents=True)
     (folder / RECORD).write_bytes(json.dumps(start, separators=(",", ":")).encode() + b"\n" + rest)
 

@@ -21,7 +21,7 @@ import torch
 
 from ipuverify import Case, compare
 from ipuverify._budget import Tolerances
-from ipuverify._engine.check import Check
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._layers.mlp import GATED_MLP
 from ipuverify._spec.case import Row
 from ipuverify._spec.placement import scatter
@@ -35,7 +35,8 @@ LLAMA_70B = LLAMA_7B | {"hidden": 8192, "intermediate": 28672}
 
 def check(params, partials="float32"):
     row = Row(GATED_MLP, dtype="float16", partials=partials)
-    return Check(row, Case(params), open_target("emulator"), row.limits(Tolerances.load()))
+    target = open_target("emulator")
+    return Check(row, Case(params), target, limits_for(row, target, Tolerances.load()))
 
 
 def best_seconds(*functions, repeats=5):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipuverify._budget import Verdict, assert_matches, compare
+    from ipuverify._device.emulator.capturing import capture
     from ipuverify._errors import UsageError
     from ipuverify._spec.case import Case
     from ipuverify._spec.layer import Layer, Operand, Stage
@@ -25,6 +26,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "assert_matches",
+    "capture",
     "compare",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "UsageError": "_errors",
     "Verdict": "_budget",
     "assert_matches": "_budget",
+    "capture": "_device.emulator.capturing",
     "compare": "_budget",
 }
 

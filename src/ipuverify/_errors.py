@@ -13,7 +13,7 @@ class ExitStatus(IntEnum):
     MISMATCH = 1
     USAGE = 2
     DEVICE = 3
-    NOTHING_COMPARED = 5
+    NO_VERDICT = 5
     INTERRUPTED = 130
 
 
@@ -35,6 +35,13 @@ class Unavailable(DeviceError):
 
 class Unsupported(Exception):
     """A target cannot run this case. The message is the reason that it is skipped with."""
+
+
+class OutOfTime(Unsupported):
+    """The run's time limit has passed."""
+
+    def __init__(self) -> None:
+        super().__init__("--max-minutes ran out")
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:

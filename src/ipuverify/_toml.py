@@ -1,10 +1,11 @@
 """Reads a TOML file as people really save it."""
 
-import codecs
 import re
 import tomllib
 from os import PathLike
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from ipuverify._errors import UsageError
 
@@ -22,12 +23,8 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > LARGEST:
         raise UsageError(f"{path} is larger than the limit of 1 MB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = re.sub("\r\n?", "\n", _WIDE_SPACE.sub(" ", text)).rstrip("\x1a")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup
+    text = re.sub("\r\n?", "\n", _WIDE_SPACE.sub(" ", text or "")).rstrip("\x1a")
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,9 +1,11 @@
 """Numbers and lists as a person reads them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import ROUND_CEILING, Context
-from typing import Any
+from typing import TypeVar
+
+Name = TypeVar("Name", bound=str)
 
 _UPWARDS = Context(prec=2, rounding=ROUND_CEILING)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -13,12 +15,26 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def tallied(counts: Mapping[str, int]) -> str:
+def tallied(counts: Mapping[Name, int]) -> str:
     return ", ".join(f"{number:,} {name}" for name, number in counts.items() if number) or "none"
 
 
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
+
+
+def small_percent(share: float | None) -> str:
+    """Two digits of a share that may be far below one per cent."""
+    return "" if share is None else f"{float(f'{100 * share:.2g}'):g}%"
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def rounded_up(value: float | None) -> str:
@@ -47,14 +63,27 @@ def ranges(numbers: Iterable[int]) -> str:
     return " ".join("-".join(map(str, run)) for run in runs)
 
 
-def spans(sizes: Mapping[str, set[Any]]) -> str:
+def spans(sizes: Mapping[str, set[Hashable]]) -> str:
     """Each parameter with its least and greatest value, or its few choices."""
     parts = []
     for name, values in sizes.items():
-        if len(values) > 1 and all(type(value) in (int, float) for value in values):
-            parts.append(f"{name} {min(values)} to {max(values)}")
+        numbers = [v for v in values if isinstance(v, int | float) and not isinstance(v, bool)]
+        if len(numbers) == len(values) > 1:
+            parts.append(f"{name} {min(numbers)} to {max(numbers)}")
         elif len(values) <= 6:
             parts.append(f"{name} {' or '.join(sorted(map(str, values)))}")
         else:
             parts.append(f"{name} ({len(values)} values)")
     return ", ".join(parts)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> list[str]:
+    """Aligned text. The first `left` columns hold words and the rest numbers."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in (header, *rows)
+    ]

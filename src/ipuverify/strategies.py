@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from ipuverify._errors import UsageError, require_choice
 from ipuverify._spec.case import Case
 from ipuverify._spec.data import DISTRIBUTIONS, USUAL_DISTRIBUTIONS
-from ipuverify._targets import fits_running_target
 from ipuverify.references import groupings as definitions
 
 __all__ = [
@@ -133,29 +132,25 @@ def _earlier(drawn: Mapping[str, Any], name: str) -> int:
     return drawn[name]
 
 
-def _runnable(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[dict[str, int]]:
-    """Draws among the (replica count, parameters) that the test's target has the devices for."""
+def _fewest_first(options: list[tuple[int, dict[str, int]]]) -> st.SearchStrategy[dict[str, int]]:
+    """Draws among (replica count, parameters), and shrinks towards fewer replicas."""
     options.sort(key=lambda option: option[0])
-
-    @st.composite
-    def runnable(draw: st.DrawFn) -> dict[str, int]:
-        fitting = [option for option in options if fits_running_target(option[0])] or options
-        return fitting[draw(sizes(len(fitting))) - 1][1]
-
-    return runnable()
+    return sizes(len(options)).map(lambda number: options[number - 1][1])
 
 
 def meshes(**largest: int) -> st.SearchStrategy[dict[str, int]]:
     """A size for each mesh axis. By default, `data_parallel` 1 to 4 by `shards` 1 to 16."""
     largest = largest or {"data_parallel": 4, "shards": 16}
     grid = itertools.product(*(range(1, _require_size(size) + 1) for size in largest.values()))
-    return _runnable([(math.prod(axes), dict(zip(largest, axes, strict=True))) for axes in grid])
+    return _fewest_first(
+        [(math.prod(axes), dict(zip(largest, axes, strict=True))) for axes in grid]
+    )
 
 
 def groupings(replicas: int = 64, group_size: int = 16) -> st.SearchStrategy[dict[str, int]]:
     """Valid values of `replicas`, `stride` and `group_size`, up to the given limits."""
     every = definitions.every_grouping(replicas)
-    return _runnable(
+    return _fewest_first(
         [(each["replicas"], each) for each in every if each["group_size"] <= group_size]
     )
 

@@ -4,7 +4,7 @@ import pytest
 
 from ipuverify import Case
 from ipuverify._budget import Tolerances
-from ipuverify._engine.check import Check
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._jobs.faults.changes import catalogue
 from ipuverify._spec.case import Row
 from ipuverify._spec.layer import find_layer
@@ -20,6 +20,6 @@ def broken():
         row = Row(find_layer(layer, "ipuverify"), dtype=dtype)
         case = Case(params, distribution, rounding=rounding)
         with catalogue()[fault].applied(), contextlib.closing(open_target("emulator")) as target:
-            yield Check(row, case, target, row.limits(Tolerances.load()))
+            yield Check(row, case, target, limits_for(row, target, Tolerances.load()))
 
     return apply

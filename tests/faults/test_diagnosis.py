@@ -2,7 +2,6 @@ import pkgutil
 
 import pytest
 
-from ipuverify._diagnosis.failure import explain, failure_text
 from ipuverify._diagnosis.stages import diagnose
 from ipuverify._errors import DeviceError
 from ipuverify._record.attempt import attempt
@@ -58,13 +57,13 @@ def test_each_gradient_is_described_by_itself(broken):
 
 def test_a_failure_says_what_where_how_much_by_which_rule_and_how_to_rerun(broken):
     with broken("sum_over_every_replica", "gated_mlp", **MLP, shards=2, data_parallel=2) as check:
-        entry, outcome = attempt(check, "test")
-        explain(check, outcome, entry, save=False)
-    first, *rest = failure_text(entry | {"rerun": "pytest"}).splitlines()
+        tried = attempt(check, "test")
+        tried.explain()
+    tried.entry.rerun = "pytest"
+    first, *rest = tried.entry.explanation.splitlines()
     assert first.startswith("gated_mlp-popxl-float16") and "of 128 elements are outside" in first
     labels = [line.split(":")[0] for line in rest]
     assert labels == ["  over", "  worst", "  rule", "  stage", "  where", "  rerun"]
-    assert "replay_file" not in entry
 
 
 def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkeypatch):
@@ -72,8 +71,8 @@ def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkey
         raise DeviceError("the worker died")
 
     with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
-        entry, outcome = attempt(check, "test")
+        tried = attempt(check, "test")
         monkeypatch.setattr(check.target, "run", lost)
-        explain(check, outcome, entry)
-    assert entry["status"] == "fail" and entry["replay_file"]
-    assert "the worker died" in entry["diagnosis"][0]
+        tried.explain()
+    assert tried.entry.status == "fail" and tried.failure_file()
+    assert "the worker died" in tried.entry.diagnosis[0]

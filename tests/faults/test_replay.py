@@ -18,7 +18,7 @@ MLP = {"tokens": 4, "hidden": 16, "intermediate": 8, "shards": 2}
 
 
 def save(check, path):
-    path.write_bytes(failure_file.encode(check, check.run(), {"diagnosis": ["stage: as it was"]}))
+    path.write_bytes(failure_file.encode(check, check.run(), ["stage: as it was"]))
     return path
 
 
@@ -111,11 +111,11 @@ def flip(path, at):
         (lambda path: flip(path, path.read_bytes().index(b"tokens")), "checksum"),
         (lambda path: safetensors.torch.save_file({"w": torch.ones(2)}, path), "not a failure"),
         (lambda path: rewrite(path, version="2"), "has format '2'"),
-        (lambda path: rewrite(path, seed="many"), "no valid 'seed'"),
+        (lambda path: rewrite(path, seed="many"), "at `$.seed`"),
         (lambda path: rewrite(path, op="os.system"), "no layer called"),
         (lambda path: rewrite(path, dtype="complex64"), "has no row"),
         (lambda path: rewrite(path, target="tpu"), "'tpu'; use one of"),
-        (lambda path: rewrite(path, limits={"rms": "wide"}), "limit rms"),
+        (lambda path: rewrite(path, limits={"rms": "wide"}), "at `$.limits[...]`"),
         (lambda path: rewrite(path, params=MLP | {"hidden": 17}), "not those that its layer"),
         (lambda path: rewrite(path, params=MLP | {"shards": 0}), "does not fit"),
         (lambda path: rewrite(path, params={}), "takes 'tokens'"),

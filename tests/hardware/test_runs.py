@@ -49,7 +49,7 @@ def test_a_wrong_graph_fails_with_a_line_that_repeats_it(host):
     status, output = host.run(*on_hardware(host, "-k", "wrong"))
     assert status == 1, output
     (rerun,) = (case["rerun"] for case in host.entries("case") if case["status"] == "fail")
-    assert "--sdk-enable=" in rerun and "target=ipu_hw" in rerun
+    assert "sdk-enable=" in rerun and "target=ipu_hw" in rerun
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])

@@ -45,16 +45,16 @@ def test_a_graph_runs_under_python_38_and_is_called_emulated(python38, start):
     target = start()
     assert multiplies(target, replicas=4)
     about = target.describe()
-    assert about["emulated"] and "emulator" in about["engine"]
-    assert about["versions"]["python"].startswith("3.8.")
-    assert about["versions"]["numpy"].startswith("1.24.")
+    assert about.emulated and "emulator" in about.engine
+    assert about.versions["python"].startswith("3.8.")
+    assert about.versions["numpy"].startswith("1.24.")
     assert "PYTHONPATH" not in os.environ
 
 
 def test_the_emulator_can_have_an_interpreter_of_its_own(python38, start):
     target = start("emulator", emulator_python=python38, sdk_python="absent", sdk_enable=("no",))
     assert multiplies(target, replicas=3)
-    assert target.describe()["versions"]["python"].startswith("3.8.")
+    assert target.describe().versions["python"].startswith("3.8.")
 
 
 def test_what_the_host_cannot_hold_is_skipped_with_the_reason(start, monkeypatch):

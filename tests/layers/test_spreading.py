@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipuverify._plugin.spreading import BACKEND, Spreading
+from ipuverify._jobs.suites.hypothesis_private import BACKEND, serve
+from ipuverify._jobs.suites.search import Search
 from ipuverify._spec.data import USUAL_DISTRIBUTIONS
 from ipuverify.strategies import cases, epsilons, meshes, sizes, sometimes, widths
 
@@ -15,7 +16,7 @@ NORMS = cases(
 
 def spread(strategy, seed, common=0):
     drawn = []
-    Spreading.start(seed, common_seed=0, common=common)
+    serve(Search(seed, common_seed=0, common=common))
 
     @settings(max_examples=30, backend=BACKEND, database=None)
     @given(strategy)
@@ -40,7 +41,7 @@ def test_a_seed_means_the_same_cases_and_another_seed_others():
 
 
 def test_runs_of_any_seed_begin_with_the_common_cases():
-    one, two = spread(NORMS, 1, common=12), spread(NORMS, 2, common=12)
+    one, two = (spread(st.tuples(st.booleans(), NORMS), seed, common=12) for seed in (1, 2))
     assert [a == b for a, b in zip(one, two, strict=True)] == [True] * 13 + [False] * 17
 
 

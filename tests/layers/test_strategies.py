@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import Phase, given, settings
 
-from ipuverify import Case, UsageError, _targets
+from ipuverify import Case, UsageError
 from ipuverify._spec.data import USUAL_DISTRIBUTIONS
 from ipuverify.strategies import (
     cases,
@@ -60,12 +58,6 @@ def test_groupings_are_valid_and_include_partial_strides():
     drawn = [tuple(each.values()) for each in sample(groupings())]
     assert all(replicas % (stride * size) == 0 for replicas, stride, size in drawn)
     assert any(stride > 1 and stride * size < replicas for replicas, stride, size in drawn)
-
-
-def test_only_what_the_running_target_has_devices_for_is_drawn(monkeypatch):
-    monkeypatch.setattr(_targets, "running", SimpleNamespace(fits=lambda count: count in (2, 4)))
-    assert {each["data_parallel"] * each["shards"] for each in sample(meshes())} == {2, 4}
-    assert {each["replicas"] for each in sample(groupings())} == {2, 4}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 from ipuverify import Case
 from ipuverify._budget import Tolerances
 from ipuverify._device.graphs.poprt.builder import Graph
-from ipuverify._engine.check import Check
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._record.attempt import attempt
 from ipuverify._spec.case import Row
 from ipuverify._spec.layer import find_layer
@@ -30,12 +30,12 @@ def checking(name, params):
     layer = find_layer(name, "ipuverify")
     row = Row(layer, "poprt", "float16", layer.partials[0])
     with contextlib.closing(open_target("emulator")) as target:
-        yield Check(row, Case(params), target, row.limits(Tolerances.load(None)))
+        yield Check(row, Case(params), target, limits_for(row, target, Tolerances.load()))
 
 
 def entry_of(name, params):
     with checking(name, params) as check:
-        return attempt(check, "test")[0]
+        return attempt(check, "test").entry
 
 
 def attribute(**changes):
@@ -62,7 +62,7 @@ def constant(index, value, dtype):
     ],
 )
 def test_one_wrong_setting_fails_the_layer(monkeypatch, name, params, op_type, change):
-    assert entry_of(name, params)["status"] == "pass"
+    assert entry_of(name, params).status == "pass"
     real = Graph.customOp
 
     def changed(graph, op, version, domain, inputs, attributes):
@@ -71,7 +71,7 @@ def test_one_wrong_setting_fails_the_layer(monkeypatch, name, params, op_type, c
         return real(graph, op, version, domain, inputs, attributes)
 
     monkeypatch.setattr(Graph, "customOp", changed)
-    assert entry_of(name, params)["status"] == "fail"
+    assert entry_of(name, params).status == "fail"
 
 
 def test_coarser_codes_have_a_larger_quantisation_error_and_still_pass():
@@ -81,9 +81,9 @@ def test_coarser_codes_have_a_larger_quantisation_error_and_still_pass():
         entry_of("fp8_mlp", FP8_MLP),
         entry_of("int4_mlp", MLP),
     ]
-    errors = [entry["notes"]["quantisation_error"] for entry in entries]
+    errors = [entry.notes["quantisation_error"] for entry in entries]
     assert 0 < errors[0] < errors[1] < errors[2] < errors[3] < 1
-    assert {entry["status"] for entry in entries} == {"pass"}
+    assert {entry.status for entry in entries} == {"pass"}
 
 
 def test_weights_that_int4_can_hold_come_back_unchanged():

@@ -7,15 +7,18 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from ipuverify._cli import main
-from ipuverify._record.writer import RecordWriter
+from ipuverify._record.reader import decode
+from ipuverify._record.writer import start_now
+from ipuverify._report.recorder import Recorder
 
 EMULATOR = {"target": "emulator", "engine": "emulator", "emulated": True, "chip": "ipu2"}
 LEVELS = {"normal": 0.6, "same_sign": 0.3, "outliers": 0.45}
 
 
-def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, machine=EMULATOR, **last):
+def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, budgets=2, machine=EMULATOR, **last):
     """One test of one row. `scale` multiplies its errors, and `last` changes its last case."""
     draw = random.Random(f"{op} {seed}")
     target = machine["target"]
@@ -29,7 +32,15 @@ def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, machine=EMULATOR, 
         rms = scale * LEVELS[distribution] * draw.lognormvariate(0, 0.08)
         errors = dict.fromkeys(("rel_rms", "max_abs", "max_rel", "rtol", "atol"), rms * 1.234e-3)
         sizes = {"elements": 8 * hidden, "reduction": hidden, "bound": "statistical"}
-        figures = {"used": rms / 2, "rms": rms, "max_ulp": 3, "headroom": 90.0, **errors, **sizes}
+        figures = {
+            "used": rms / 2,
+            "rms": rms,
+            "max_ulp": 3,
+            "sharpness": 3e-4,
+            "headroom": 90.0,
+            **errors,
+            **sizes,
+        }
         made.append(
             {"type": "case", **row, "test": test, "id": f"{op}-hidden={hidden}-seed={index}"}
             | {"params": {"hidden": hidden, "shards": shards}, "distribution": distribution}
@@ -40,7 +51,7 @@ def entries_of(op, *, seed=0, cases=30, scale=1, limits=None, machine=EMULATOR, 
     outcome = "failed" if last.get("status") == "fail" else "passed"
     return [
         {"type": "target", "versions": {}, **machine},
-        {"type": "row", **row, "limits": limits or {"rms": 1.5, "atol": None}},
+        {"type": "row", **row, "budgets": budgets, "limits": limits or {"rms": 1.5, "atol": None}},
         *made,
         {"type": "test", "test": test, "outcome": outcome, "seconds": 1, "message": None},
     ]
@@ -63,14 +74,14 @@ def record(tmp_path):
     """Writes a run of the given rows, a day after the last one unless `day` says otherwise."""
     numbers = itertools.count()
 
-    def write(*rows, day=None, end=True, **start):
+    def write(*rows, day=None, end=True, reports="none", **start):
         number = next(numbers)
         time = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=number if day is None else day)
-        start = {"reports": "none", "profile": "quick", "seed": number, **start}
-        writer = RecordWriter(tmp_path / "runs" / str(number), time=time.isoformat(), **start)
-        writer.add({"type": "plan", "tests": [entries[-1]["test"] for entries in rows]})
-        writer.add(*itertools.chain(*rows))
-        writer.finish(writer.tally.status())
+        start = replace(start_now("suites", seed=number), time=time, profile="quick", **start)
+        plan = {"type": "plan", "tests": [entries[-1]["test"] for entries in rows]}
+        with Recorder(tmp_path / "runs" / str(number), start, reports=reports) as writer:
+            for entry in itertools.chain([plan], *rows):
+                writer.add(decode(json.dumps(entry).encode()))
         if not end:
             path = writer.folder / "run.jsonl"
             path.write_text("".join(path.read_text().splitlines(keepends=True)[:-2]))
@@ -101,4 +112,4 @@ def ipuverify(capsys):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Plots take most of a report's time, and have tests of their own."""
-    monkeypatch.setattr("ipuverify._report.plots.draw", lambda report: {})
+    monkeypatch.setattr("ipuverify._report.plots.draw", lambda report: None)

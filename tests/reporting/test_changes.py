@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ipuverify._plugin.options import OUT_OF_TIME
 from ipuverify._report.report import Report
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -16,20 +15,21 @@ HARDWARE = {"target": "ipu_hw", "engine": "Poplar SDK", "emulated": False, "chip
 
 def labels(run, baseline=None, **options):
     report = Report.read([run], baseline=baseline, **options)
-    return {change.key.op: change.label for change in report.changes}
+    return {change.key.op: change.kind for change in report.changes}
 
 
 def test_each_row_gets_the_label_that_fits(record, row):
-    steady = map(row, ("same", "worse", "better", "breaks", "gone", "loose", "lost"))
+    steady = map(row, ("same", "worse", "better", "breaks", "gone", "loose", "lost", "bad"))
     before = record(*steady, row("mended", **FAIL))
     after = record(
-        row("same", seed=1),
+        row("same", scale=1.02),
         row("worse", scale=1.25),
         row("better", scale=0.7),
         row("breaks", **FAIL),
         row("loose", limits={"rms": 2.0}),
         row("lost", cases=1, status="lost", message="the worker died"),
         row("mended"),
+        row("bad", status="waived", reason="ticket 12"),
         row("fresh"),
     )
     assert labels(after, before) == {
@@ -41,6 +41,7 @@ def test_each_row_gets_the_label_that_fits(record, row):
         "loose": "loosened",
         "lost": "not comparable",
         "mended": "fixed",
+        "bad": "newly waived",
         "fresh": "new",
     }
 
@@ -92,14 +93,15 @@ def test_rows_left_out_of_a_selection_have_not_vanished(record, row):
 
 def test_rows_that_a_time_limit_left_out_have_not_vanished(record, row, ipuverify):
     before = record(row("mlp"), row("norm"), row("rts"))
-    left_out = [row("rts")[-1] | {"outcome": "skipped", "message": OUT_OF_TIME}]
-    cut_short = row("norm", cases=1, status="skipped", message=OUT_OF_TIME)
+    left_out = [row("rts")[-1] | {"outcome": "skipped", "message": "late"}]
+    cut_short = row("norm", cases=1, status="skipped", message="late", out_of_time=True)
     assert labels(record(row("mlp"), cut_short), before)["rts"] == "vanished"
     after = record(row("mlp"), cut_short, left_out)
     status, told, _ = ipuverify("report", after, "--baseline", before)
     assert status == 0
     assert "--max-minutes ran out" in told
     assert "2 of 3 rows could not be compared" in told
+    assert "left out: norm-popxl-float16-emulator" in told
 
 
 @pytest.mark.parametrize("other", [{"emulated": True}, {"chip": "ipu21"}, {"target": "ipu_model"}])
@@ -126,11 +128,50 @@ def test_accept_keeps_a_baseline_for_each_target_and_chip(record, row, ipuverify
     assert found == ["worse", "same", "better"]
 
 
-def test_hardware_is_uncalibrated_until_a_baseline_is_accepted(record, row, ipuverify):
-    run = record(row("mlp", machine=HARDWARE))
-    assert "uncalibrated:" in ipuverify("report", run).out
+def test_a_report_says_what_calibrated_a_run(record, row, ipuverify):
+    guessed, measured = row("mlp", machine=HARDWARE), row("mlp", machine=HARDWARE)
+    measured[1]["calibration"] = "a probe of ipu2"
+    assert "uncalibrated:" in ipuverify("report", record(guessed)).out
+    told = ipuverify("report", record(measured)).out
+    assert "calibrated by a probe of ipu2" in told
+    assert "uncalibrated:" not in told
+
+
+@pytest.mark.parametrize("scale", [0.5, 2])
+def test_shares_of_other_budgets_are_neither_better_nor_worse(record, row, ipuverify, scale):
+    ipuverify("accept", record(row("mlp", budgets=1), row("norm", budgets=1)))
+    run = record(row("mlp", scale=scale), row("norm"))
+    assert set(labels(run).values()) == {"not comparable"}
+    status, told, _ = ipuverify("report", run)
+    assert status == 0
+    assert "not comparable: mlp-popxl-float16-emulator (ipu2), norm-popxl-float16" in told
+    assert f"ipuverify accept {run}" in told
+    assert labels(record(row("mlp", **FAIL))) == {"mlp": "newly failing", "norm": "vanished"}
     ipuverify("accept", run)
-    assert "uncalibrated:" not in ipuverify("report", run).out
+    assert set(labels(run).values()) == {"same"}
+
+
+def test_runs_of_different_budgets_are_not_pooled(record, row, ipuverify):
+    status, _, told = ipuverify("accept", record(row("mlp", budgets=1)), record(row("norm")))
+    assert (status, "different versions of the budgets" in told) == (2, True)
+
+
+@pytest.mark.parametrize("stored", ["ckpt", "./ckpt/"])
+def test_every_spelling_of_a_checkpoint_has_one_baseline(record, row, ipuverify, tmp_path, stored):
+    ipuverify("accept", record(row("mlp"), model="ckpt"))
+    (path,) = (tmp_path / "reports/baselines").iterdir()
+    path.write_text(path.read_text().replace('"ckpt"', f'"{stored}"'))
+    path.rename(path.with_name(f"emulator-{stored.replace('/', '_')}.json"))
+    for spelling in ("ckpt", "./ckpt/", str(tmp_path / "ckpt")):
+        assert labels(record(row("mlp"), model=spelling)) == {"mlp": "same"}
+    assert labels(record(row("mlp"), model="other")) == {}
+
+
+def test_a_baselines_folder_that_is_missing_is_named(record, row, ipuverify, monkeypatch):
+    run = record(row("mlp"))
+    monkeypatch.setenv("IPUVERIFY_BASELINES", "typo")
+    status, _, told = ipuverify("report", run)
+    assert (status, told) == (2, "ipuverify: IPUVERIFY_BASELINES typo: no such folder\n")
 
 
 def test_a_bad_run_does_not_replace_the_baseline(record, row, ipuverify, tmp_path):

@@ -40,10 +40,10 @@ def test_history_does_not_read_the_cases_of_a_finished_night(record, row, monkey
     from ipuverify._record import reader
 
     runs = [record(row("mlp")) for _ in range(5)]
-    cases = []
-    monkeypatch.setattr(reader, "_check_case", cases.append)
+    lines, decode = [], reader.decode
+    monkeypatch.setattr(reader, "decode", lambda line: lines.append(line) or decode(line))
     assert len(Report.read(runs).nights) == 5
-    assert len(cases) == 30
+    assert sum(b'"type":"case"' in line for line in lines) == 30
 
 
 def test_a_checkpoint_is_not_part_of_the_history_of_the_suites(record, row):

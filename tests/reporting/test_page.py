@@ -21,7 +21,7 @@ def published(record, row, ipuverify):
     text = dict.fromkeys(("test", "id", "message", "rerun"), MARKUP)
     nights = [
         night(row("gone")),
-        night(seed=1),
+        night(scale=1.02),
         night(
             row("broken", status="fail", diagnosis=[MARKUP], **text),
             row("excused", status="waived", reason=MARKUP, shard_over=2),

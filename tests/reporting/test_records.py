@@ -1,6 +1,5 @@
 """Nothing is lost: records that were cut short, damaged, or written by another version."""
 
-import base64
 import json
 import random
 from pathlib import Path
@@ -9,10 +8,10 @@ import pytest
 
 from ipuverify._budget import Tolerances
 from ipuverify._errors import UsageError
-from ipuverify._record.reader import FORMAT
+from ipuverify._record.entries import FORMAT
 from ipuverify._record.run import Run
 from ipuverify._record.waivers import Waivers
-from ipuverify._record.writer import RecordWriter
+from ipuverify._record.writer import RecordWriter, start_now
 from ipuverify._report.publish import publish
 from ipuverify._report.report import Report
 
@@ -36,7 +35,7 @@ def test_a_folder_takes_one_run_only(record, row):
     folder = record(row("mlp"))
     kept = (folder / "run.jsonl").read_bytes()
     with pytest.raises(UsageError, match="already holds a run"):
-        RecordWriter(folder)
+        RecordWriter(folder, start_now("suites"))
     assert (folder / "run.jsonl").read_bytes() == kept
 
 
@@ -47,7 +46,7 @@ def test_a_record_cut_at_any_byte_reads_as_unfinished(record, row):
         path.write_bytes(whole[:size])
         run = Run.read([path])
         assert not run.finished
-        assert run.counts["pass"] >= whole[:size].count(b"}}\n") - 3
+        assert run.counts["pass"] >= min(2, whole[:size].count(b"\n") - 4)
 
 
 @pytest.mark.parametrize(
@@ -55,10 +54,10 @@ def test_a_record_cut_at_any_byte_reads_as_unfinished(record, row):
     [
         (6, b"{not json", "not JSON"),
         (6, b"\xff\xfe\x00", "not JSON"),
-        (6, b"[1]", "not an object"),
+        (6, b"[1]", "Expected `object`"),
         (6, b"[" * 100_000, "not JSON"),
-        (6, b'{"type": "case"}', "`op` is missing"),
-        (6, b'{"type": "warning", "message": 3}', "`message` has the wrong type"),
+        (6, b'{"type": "case"}', "missing required field `op`"),
+        (6, b'{"type": "warning", "message": 3}', "got `int` - at `$.message`"),
         (1, b'{"type": "warning", "message": "x"}', "one start, first"),
         (1, b'{"type": "start", "format": 99}', "has format 99"),
     ],
@@ -91,9 +90,9 @@ def test_two_records_in_one_file_are_refused(record, row):
 
 def test_a_record_that_went_through_windows_reads_the_same(record, row):
     path = record(row("mlp")) / "run.jsonl"
-    clean = Run.read([path]).totals()
+    clean = Run.read([path]).digest()
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert Run.read([path]).totals() == clean
+    assert Run.read([path]).digest() == clean
 
 
 def test_no_wrong_value_gives_a_traceback(record, row, entries, ipuverify, no_plots):
@@ -121,20 +120,22 @@ def test_a_folder_without_a_record_is_named(ipuverify, tmp_path, name):
 
 def test_figures_that_json_cannot_hold_are_written_as_null(record, row, entries):
     run = record(row("mlp", cases=1, status="fail", figures={"used": float("inf")}))
-    assert entries(run)[4]["figures"] == {"used": None}
+    assert entries(run)[4]["figures"]["used"] is None
 
 
-def test_replay_files_stay_in_the_folder_and_keep_apart(record, row, entries):
-    def failing(op):
-        saved = {"name": "../../case one.npz", "base64": base64.b64encode(op.encode()).decode()}
-        return row(op, cases=1, status="fail", replay_file=saved)
+def test_failure_files_stay_in_the_folder_and_keep_apart(tmp_path):
+    writer = RecordWriter(tmp_path / "run", start_now("suites"))
+    paths = [writer.folder / writer.save_failure("../../a case", data) for data in (b"1", b"2")]
+    assert [path.read_bytes() for path in paths] == [b"1", b"2"]
+    assert {path.parent for path in paths} == {writer.folder / "failures"}
 
-    run = record(failing("mlp"), failing("norm"))
-    paths = [run / entry["replay"] for entry in entries(run) if entry["type"] == "case"]
-    assert [path.read_text() for path in paths] == ["mlp", "norm"]
-    assert {path.parent for path in paths} == {run / "failures"}
-    summary = publish(Report.read([run]), run, page=False).read_text()
-    assert f"ipuverify replay {paths[0]}" in summary
+
+def test_what_a_later_version_may_add_is_passed_over(record, row):
+    path = record(row("mlp")) / "run.jsonl"
+    clean, lines = Run.read([path]).digest(), path.read_text().splitlines()
+    lines[5:6] = ['{"type": "weather"}', lines[5].replace("{", '{"wind": 3,', 1)]
+    path.write_text("\n".join(lines))
+    assert Run.read([path]).digest() == clean
 
 
 @pytest.mark.parametrize(

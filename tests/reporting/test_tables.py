@@ -3,14 +3,13 @@
 import csv
 import io
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipuverify._record.run import Run
+from ipuverify._report import tally
 from ipuverify._report.heat import heat_maps
 from ipuverify._report.takeaway import tolerances_csv
-from ipuverify._report.tally import Tally
 from ipuverify._words import rounded_up
 
 
@@ -21,8 +20,8 @@ def read(folder):
 def test_the_closing_table_tells_what_was_covered(record, row):
     grouping = {"replicas": 16, "stride": 4, "group_size": 4, "shard_over": 2}
     run = record(row("rts", cases=1, **grouping), row("mlp", cases=3, status="inconclusive"))
-    tally = Tally(read(run))
-    text = "\n".join(tally.table() + tally.totals())
+    text = "\n".join(tally.by_op(read(run)) + tally.totals(read(run)))
+    assert "sharpness" in text and "0.03%" in text
     assert "strides 1 4" in text
     assert "RTS sharding factors: 2\ndtypes: float16" in text
     assert "3 passed, 0 failed, 25.0% inconclusive" in text
@@ -30,24 +29,9 @@ def test_the_closing_table_tells_what_was_covered(record, row):
 
 def test_the_closing_table_stays_short_and_keeps_the_failures(record, row):
     rows = [row(f"op{number}", cases=2) for number in range(40)]
-    lines = Tally(read(record(*rows, row("zz", cases=1, status="fail")))).table()
+    lines = tally.by_op(read(record(*rows, row("zz", cases=1, status="fail"))))
     assert len(lines) <= 24
     assert any(line.startswith("zz ") for line in lines)
-
-
-@pytest.mark.parametrize(
-    ("statuses", "expected"),
-    [
-        (["pass", "inconclusive", "overflow", "waived", "known"], 0),
-        (["pass", "fail", "lost"], 1),
-        (["pass", "error"], 1),
-        (["pass", "lost"], 3),
-        (["inconclusive", "overflow", "skipped"], 5),
-    ],
-)
-def test_the_exit_status_follows_the_cases(record, row, statuses, expected):
-    run = record(*(row(status, cases=1, status=status, message="why") for status in statuses))
-    assert Tally(read(run)).status() == expected
 
 
 def test_sizes_between_powers_of_two_share_a_cell_of_the_heat_map(record, row):

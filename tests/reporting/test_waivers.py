@@ -3,6 +3,7 @@ from datetime import date
 import pytest
 
 from ipuverify._errors import UsageError
+from ipuverify._record.entries import CaseEntry, CaseStatus
 from ipuverify._record.waivers import Waivers
 
 FILE = """\
@@ -14,6 +15,16 @@ reason = "café ticket 12"
 expires = 2999-01-31
 """
 CASE = {"id": "mlp-seed=1", "test": "a.py::test_it[mlp-popxl]", "target": "ipu_hw"}
+
+
+def entry(status="fail", **changes):
+    row = {"op": "mlp", "frontend": "popxl", "dtype": "float16", "partials": "float32"}
+    return CaseEntry(**row, **CASE | changes, status=CaseStatus(status))
+
+
+def reason(waivers, sdk="3.4", **changes):
+    waivers.excuse(case := entry(**changes), sdk)
+    return case.reason
 
 
 @pytest.fixture
@@ -37,20 +48,21 @@ def load(tmp_path):
     ],
 )
 def test_a_waiver_covers_its_pattern_target_and_sdk(load, change, sdk, waived):
-    reason = load(FILE).reason(CASE | change, sdk)
-    assert reason == ("café ticket 12 (until 2999-01-31)" if waived else None)
+    assert reason(load(FILE), sdk, **change) == (
+        "café ticket 12 (until 2999-01-31)" if waived else None
+    )
 
 
 def test_brackets_in_a_pattern_are_those_of_a_test_name(load):
-    assert load(FILE.replace("mlp-*", "*::test_it[mlp-*]")).reason(CASE, "3.4")
+    assert reason(load(FILE.replace("mlp-*", "*::test_it[mlp-*]")))
 
 
 def test_a_waiver_holds_through_its_last_day_and_then_warns(load):
     waivers = load(FILE)
     waivers.today = date(2999, 1, 31)
-    assert waivers.reason(CASE, "3.4")
+    assert reason(waivers)
     waivers.today = date(2999, 2, 1)
-    assert waivers.reason(CASE, "3.4") is None
+    assert reason(waivers) is None
     assert "expired on 2999-01-31" in waivers.stale(whole=False)[0]
 
 
@@ -58,6 +70,7 @@ def test_a_waiver_holds_through_its_last_day_and_then_warns(load):
     ("case", "whole", "told"),
     [
         ({"status": "waived"}, True, ""),
+        ({"status": "overflow"}, True, ""),
         ({"status": "pass"}, False, "no case that it matches failed"),
         ({"status": "pass", "id": "norm"}, True, "matches no case"),
         ({"status": "pass", "id": "norm"}, False, ""),
@@ -66,7 +79,7 @@ def test_a_waiver_holds_through_its_last_day_and_then_warns(load):
 )
 def test_a_waiver_is_stale_only_when_the_run_shows_it(load, case, whole, told):
     waivers = load(FILE)
-    waivers.observe(CASE | case, "3.4")
+    waivers.observe(entry(**case), "3.4")
     assert [told in warning for warning in waivers.stale(whole=whole)] == [True] * bool(told)
 
 

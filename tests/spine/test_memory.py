@@ -2,9 +2,9 @@ import pytest
 
 from ipuverify import Case, UsageError
 from ipuverify._budget import Limits
-from ipuverify._engine import memory
 from ipuverify._engine.check import Check
 from ipuverify._layers.mlp import GATED_MLP
+from ipuverify._spec import free_memory
 from ipuverify._spec.case import Row
 from ipuverify._targets import open_target
 
@@ -30,8 +30,8 @@ def test_a_case_too_large_is_refused_with_its_estimate(sizes):
 def test_a_case_is_refused_only_when_it_does_not_fit(monkeypatch):
     sizes = {"tokens": 2, "hidden": 8, "intermediate": 5000}
     needed = mlp(**sizes).memory()
-    monkeypatch.setattr(memory, "_free", lambda: needed)
+    monkeypatch.setattr(free_memory, "_free", lambda: needed)
     assert mlp(**sizes).run().status == "pass"
-    monkeypatch.setattr(memory, "_free", lambda: needed - 1)
+    monkeypatch.setattr(free_memory, "_free", lambda: needed - 1)
     with pytest.raises(UsageError):
         mlp(**sizes).run()

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ipuverify
-from ipuverify._errors import DeviceError, ExitStatus, Unavailable, UsageError
+from ipuverify._errors import DeviceError, ExitStatus, Unsupported, UsageError
+from ipuverify._jobs.ending import orderly_end
+from ipuverify._record.status import exit_status, standing_of_error
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,12 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
-        return int(args.main(args))
-    except (UsageError, DeviceError) as error:
-        print(f"ipuverify: {error}", file=sys.stderr)
-        if isinstance(error, UsageError):
-            return ExitStatus.USAGE
-        return ExitStatus.NOTHING_COMPARED if isinstance(error, Unavailable) else ExitStatus.DEVICE
-    except KeyboardInterrupt:
-        print("ipuverify: interrupted", file=sys.stderr)
-        return ExitStatus.INTERRUPTED
+        with orderly_end():
+            return int(args.main(args))
+    except (UsageError, DeviceError, Unsupported, OSError, MemoryError, KeyboardInterrupt) as error:
+        print(f"ipuverify: {_words(error)}", file=sys.stderr)
+        return exit_status([standing_of_error(error)])
+
+
+def _words(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)

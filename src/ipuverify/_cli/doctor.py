@@ -9,25 +9,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ipuverify._errors import ExitStatus, Unavailable, UsageError
+from ipuverify._errors import Unavailable, UsageError
 from ipuverify._plugin.options import add_sdk_options
-from ipuverify._targets import TARGETS, open_target
+from ipuverify._record.entries import CaseEntry, CaseStatus
+from ipuverify._record.status import Standing, exit_status, standing_of_case
+from ipuverify._spec.names import TARGETS
+from ipuverify._targets import open_target
 
 if TYPE_CHECKING:
     from ipuverify._targets.base import Target
 
-_STATUSES = {
-    "pass": ExitStatus.VERIFIED,
-    "skipped": ExitStatus.NOTHING_COMPARED,
-    "lost": ExitStatus.DEVICE,
-}
 _PROBES = {"rms_norm": "a float16 RMS norm", "softmax_v3": "PopTransformer's softmax"}
-_GRAVITY = (
-    ExitStatus.VERIFIED,
-    ExitStatus.NOTHING_COMPARED,
-    ExitStatus.DEVICE,
-    ExitStatus.MISMATCH,
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,48 +28,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    statuses = [_examine(name, args) for name in dict.fromkeys(args.target or TARGETS)]
-    if not args.target:
-        statuses = [status for status in statuses if status != ExitStatus.NOTHING_COMPARED]
-    return max(statuses, key=_GRAVITY.index, default=ExitStatus.NOTHING_COMPARED)
+    names = dict.fromkeys(args.target or TARGETS)
+    return exit_status([standing for name in names for standing in _examine(name, args)])
 
 
-def _examine(name: str, args: argparse.Namespace) -> ExitStatus:
+def _examine(name: str, args: argparse.Namespace) -> set[Standing]:
+    lacking = {Standing.NO_VERDICT if args.target else Standing.LEFT_OUT}
     try:
         target = open_target(name, args)
     except Unavailable as error:
         print(error, flush=True)
-        return ExitStatus.NOTHING_COMPARED
+        return lacking
     print(f"{name}: {target.introduce()}", flush=True)
-    statuses = []
+    standings, said = set(), set()
     with contextlib.closing(target):
-        for frontend, status, text in dict.fromkeys(_try_frontends(name, target)):
-            print(f"  {frontend}: {text}", flush=True)
-            statuses.append(_STATUSES.get(status, ExitStatus.MISMATCH))
-    ran = [status for status in statuses if status != ExitStatus.NOTHING_COMPARED]
-    return max(ran, key=_GRAVITY.index, default=ExitStatus.NOTHING_COMPARED)
+        for entry in _try_frontends(name, target):
+            text = f"{entry.status}: {entry.message}".replace("\n", "\n    ")
+            if entry.status == CaseStatus.PASS:
+                text = f"{_PROBES[entry.op]} is within its budget"
+            if (entry.frontend, text) not in said:
+                said.add((entry.frontend, text))
+                print(f"  {entry.frontend}: {text}", flush=True)
+            standings.add(standing_of_case(entry))
+    return standings - {Standing.LEFT_OUT} or lacking
 
 
-def _try_frontends(name: str, target: "Target") -> Iterator[tuple[str, str, str]]:
+def _try_frontends(name: str, target: "Target") -> Iterator[CaseEntry]:
     from ipuverify._budget import Tolerances
-    from ipuverify._engine.check import Check
+    from ipuverify._engine.check import Check, limits_for
     from ipuverify._record.attempt import attempt
     from ipuverify._spec.case import Case, rows_of
     from ipuverify._spec.layer import find_layer
 
     sizes = {"data_parallel": 1, "shards": 1, "tokens": 4, "hidden": 32}
     case = Case(sizes | {"eps": 1e-5, "stable": True})
-    for layer, what in _PROBES.items():
+    for layer in _PROBES:
         for row in rows_of(find_layer(layer, "ipuverify"), name):
             if row.dtype != "float16" or row.partials != "float32" or row.frontend == "deepspeed":
                 continue
-            check = Check(row, case, target, row.limits(Tolerances.load(None)))
-            try:
-                entry, _ = attempt(check, "doctor")
-            except UsageError:
-                raise
-            except Exception as error:
-                entry = {"status": "error", "message": str(error)}
-            text = f"{entry['status']}: {entry.get('message')}".replace("\n", "\n    ")
-            passed = f"{what} is within its budget"
-            yield row.frontend, entry["status"], passed if entry["status"] == "pass" else text
+            limits = limits_for(row, target, Tolerances.load())
+            tried = attempt(Check(row, case, target, limits), "doctor")
+            if isinstance(tried.error, UsageError):
+                raise tried.error
+            yield tried.entry

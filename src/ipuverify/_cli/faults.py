@@ -9,7 +9,8 @@ import os
 import sys
 
 from ipuverify._errors import ExitStatus, UsageError
-from ipuverify._plugin.options import whole_number
+from ipuverify._record.status import Standing, exit_status
+from ipuverify._targets.options import whole_number
 
 # Each process loads torch, and the whole catalogue is too little work for more of them.
 _MOST_JOBS = 8
@@ -51,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
         if args.verbose and trial.ok and trial.case:
             print(f"{trial.name}\n{trial.case}: {trial.message}\n", flush=True)
     print(*detection_table(trials), sep="\n")
-    return ExitStatus.VERIFIED if all(trial.ok for trial in trials) else ExitStatus.MISMATCH
+    return exit_status(Standing.VERIFIED if trial.ok else Standing.FAILED for trial in trials)
 
 
 def _cores() -> int:

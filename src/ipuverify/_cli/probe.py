@@ -7,7 +7,8 @@ is 1 if the device is worse than its limits allow, and 5 if something could not 
 import argparse
 from pathlib import Path
 
-from ipuverify._plugin.options import RUNS, add_sdk_options
+from ipuverify._plugin.options import add_sdk_options
+from ipuverify._spec.names import RUNS
 from ipuverify._targets import TARGETS, open_target
 
 

@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from ipuverify._plugin.options import add_run_options, add_sdk_options
-from ipuverify._targets import TARGETS
+from ipuverify._spec.names import TARGETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +21,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from ipuverify._jobs.replay import replay
 
-    return replay(args)
+    return replay(args.file, target=args.target, tolerances=args.ipuverify_tolerances, sdk=args)

@@ -23,28 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ipuverify._errors import UsageError
-    from ipuverify._report.publish import publish
-    from ipuverify._report.report import Report
-    from ipuverify._words import count, printable
+    from ipuverify._jobs.report import report
 
-    if args.baselines and not args.baselines.is_dir():
-        raise UsageError(f"--baselines {args.baselines}: no such folder")
-    report = Report.read(
-        args.runs, baseline=args.baseline, baselines=args.baselines, partial=args.partial
+    return report(
+        args.runs,
+        baseline=args.baseline,
+        baselines=args.baselines,
+        partial=args.partial,
+        out=args.out,
     )
-    run, failures = report.run, report.failures
-    page = publish(report, args.out or run.parts[-1].folder)
-    history = f", after {count(len(report.nights) - 1, 'earlier run')}" * bool(report.nights)
-    lines = [
-        f"{', '.join(str(part.folder) for part in run.parts)}{history}",
-        *(f"{machine.name}: {report.describe(machine)}" for machine in run.machines),
-        *report.unfinished,
-        *(f"failed: {failure.get('id') or failure['test']}" for failure in failures[:20]),
-        *report.lines(),
-        *(f"warning: {message}" for message in run.warnings),
-        f"{report.headline.title}: {report.headline.text}",
-        f"report: {page}",
-    ]
-    print(*map(printable, lines), sep="\n")
-    return report.headline.status

@@ -2,6 +2,7 @@
 
 Other arguments go to pytest, such as `-k gated_mlp` or `-n auto`. Paths among them are run in
 place of the built-in suites, and only then do a project's conftest.py and pytest options apply.
+Their calls of assert_matches and locate are recorded too.
 """
 
 import argparse
@@ -11,12 +12,13 @@ import sys
 
 from ipuverify._errors import ExitStatus
 from ipuverify._plugin.options import (
+    PREFIX,
     RUN_OPTIONS,
-    SDK_OPTIONS,
     add_run_options,
     add_sdk_options,
     as_arguments,
 )
+from ipuverify._targets.options import SDK_OPTIONS
 
 # The built-in suites take only the ipuverify_* keys from the configuration of the folder's project.
 _ISOLATION = (
@@ -28,6 +30,11 @@ _ISOLATION = (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--emulate",
+        action="store_true",
+        help="put the emulator in the SDK's place for the tests' own popxl code",
+    )
     add_run_options(parser.add_argument)
     add_sdk_options(parser)
     parser.set_defaults(pytest_arguments=[])
@@ -42,8 +49,8 @@ def main(args: argparse.Namespace) -> int:
         *(() if _has_path(args.pytest_arguments) else _ISOLATION),
         # pytest would rewrite the asserts of this package, which has been imported already.
         "-Wignore::pytest.PytestAssertRewriteWarning",
-        *as_arguments(args, RUN_OPTIONS, prefix="ipuverify-"),
-        *as_arguments(args, SDK_OPTIONS),
+        *as_arguments(args, RUN_OPTIONS | SDK_OPTIONS, PREFIX),
+        *(["--ipuverify-emulate"] if args.emulate else []),
         *args.pytest_arguments,
     ]
     status = pytest.main(arguments)

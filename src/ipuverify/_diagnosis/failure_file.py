@@ -5,8 +5,9 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -15,9 +16,9 @@ from ipuverify._budget import Limits
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
 from ipuverify._errors import UsageError, require_choice
-from ipuverify._record.attempt import Entry
 from ipuverify._spec.case import Case, Row, rows_of
-from ipuverify._targets import TARGETS
+from ipuverify._spec.layer import find_layer
+from ipuverify._spec.names import TARGETS
 
 FORMAT = 1
 # Beyond this, drawn operands are left to be drawn again from their seed, and results left out.
@@ -25,13 +26,26 @@ MOST_BYTES = 1 << 20
 
 Tensors = dict[str, torch.Tensor]
 
-_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("op", "source", "frontend", "dtype", "partials", "target"), str),
-    **dict.fromkeys(("distribution", "rounding", "message", "engine"), str),
-    **dict.fromkeys(("seed", "operands_crc"), int),
-    **dict.fromkeys(("params", "limits"), dict),
-    **dict.fromkeys(("diagnosis", "by_column"), list),
-}
+
+class _Header(msgspec.Struct):
+    """`by_column` names the operands that were stored column by column."""
+
+    op: str
+    source: str
+    frontend: str
+    dtype: str
+    partials: str
+    target: str
+    params: dict[str, Any]
+    distribution: str
+    seed: int
+    rounding: str
+    limits: dict[str, Annotated[float, msgspec.Meta(ge=0)] | None]
+    engine: str
+    message: str
+    diagnosis: list[str]
+    operands_crc: int
+    by_column: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,23 +84,23 @@ def results_of(outcome: Outcome) -> Tensors:
     return {each.name: each.copies for each in outcome.comparisons}
 
 
-def encode(check: Check, outcome: Outcome, entry: Entry) -> bytes:
+def encode(check: Check, outcome: Outcome, diagnosis: list[str]) -> bytes:
     operands = check.tensors if check.given or _small(check.tensors) else {}
     results = results_of(outcome)
     tensors = {f"operand/{name}": _dense(tensor) for name, tensor in operands.items()}
     if _small(results):
         tensors |= {f"result/{name}": _dense(tensor) for name, tensor in results.items()}
-    header = {
-        **check.row.as_dict(),
+    header = _Header(
+        *check.row.names(),
         **check.case.as_dict(),
-        "limits": check.limits.as_dict(),
-        "engine": check.target.introduce(),
-        "message": str(outcome),
-        "diagnosis": entry.get("diagnosis", []),
-        "operands_crc": checksum(check.tensors),
-        "by_column": [n for n, t in operands.items() if t.ndim == 2 and not t.is_contiguous()],
-    }
-    text = json.dumps(header)
+        limits=check.limits.as_dict(),
+        engine=check.target.introduce(),
+        message=str(outcome),
+        diagnosis=diagnosis,
+        operands_crc=checksum(check.tensors),
+        by_column=[n for n, t in operands.items() if t.ndim == 2 and not t.is_contiguous()],
+    )
+    text = json.dumps(msgspec.to_builtins(header))
     metadata = {"ipuverify": str(FORMAT), "failure": text, "crc": str(checksum(tensors, text))}
     return safetensors.torch.save(tensors, metadata)
 
@@ -99,25 +113,26 @@ def read(path: Path) -> SavedFailure:
         for kind in ("operand/", "result/")
     )
     for name, tensor in operands.items():
-        if name in header["by_column"] and tensor.ndim == 2:
+        if name in header.by_column and tensor.ndim == 2:
             operands[name] = tensor.T.contiguous().T
     try:
-        require_choice("its target", header["target"], TARGETS)
-        case, limits = Case.from_dict(header), _limits(header["limits"])
+        require_choice("its target", header.target, TARGETS)
+        case = Case(header.params, header.distribution, header.seed, header.rounding)
         if case.distribution == "checkpoint" and not operands:
             raise UsageError("it is of a checkpoint, but has no tensors")
-        row = Row.from_dict(header)
+        layer = find_layer(header.op, header.source)
+        row = Row(layer, header.frontend, header.dtype, header.partials, header.target)
         if row not in rows_of(row.layer, row.target):
             raise UsageError(f"the layer has no row {row.id}")
     except UsageError as error:
         raise UsageError(f"cannot replay {path}: {error}") from None
-    about = header["engine"], header["message"], list(map(str, header["diagnosis"]))
-    return SavedFailure(
-        row, case, limits, operands or None, header["operands_crc"], results, *about
-    )
+    names = [field.name for field in fields(Limits)]
+    limits = Limits(**{n: x for n, x in header.limits.items() if n in names and x is not None})
+    about = header.engine, header.message, header.diagnosis
+    return SavedFailure(row, case, limits, operands or None, header.operands_crc, results, *about)
 
 
-def _contents(path: Path) -> tuple[dict[str, Any], Tensors]:
+def _contents(path: Path) -> tuple[_Header, Tensors]:
     if not path.is_file():
         raise UsageError(f"{path} is not a file; a run keeps its failures under failures/")
     try:
@@ -140,18 +155,6 @@ def _contents(path: Path) -> tuple[dict[str, Any], Tensors]:
     if metadata.get("crc") != str(checksum(tensors, text)):
         raise UsageError(f"{path} is damaged: its checksum does not match")
     try:
-        header = json.loads(text)
-    except (ValueError, RecursionError):
-        header = None
-    for name, kind in _FIELDS.items():
-        if not isinstance(header, dict) or not isinstance(header.get(name), kind):
-            raise UsageError(f"{path} is damaged: it has no valid {name!r}")
-    return header, tensors
-
-
-def _limits(saved: Mapping[str, Any]) -> Limits:
-    known = {f.name: saved[f.name] for f in fields(Limits) if saved.get(f.name) is not None}
-    for name, value in known.items():
-        if not isinstance(value, int | float) or not value >= 0:
-            raise UsageError(f"its limit {name} is {value!r}")
-    return Limits(**known)
+        return msgspec.convert(json.loads(text), _Header), tensors
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from None

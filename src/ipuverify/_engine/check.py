@@ -4,11 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ipuverify._budget import Budget, Limits, Lowering, Verdict, judge, trace
+from ipuverify._budget import (
+    Budget,
+    Limits,
+    Lowering,
+    Tolerances,
+    Verdict,
+    VerdictStatus,
+    judge,
+    trace,
+)
 from ipuverify._device.calling import call_with, parameters
 from ipuverify._device.worker.program import Program
 from ipuverify._engine import memory
@@ -16,9 +25,33 @@ from ipuverify._engine.outcome import Comparison, Outcome
 from ipuverify._errors import UsageError
 from ipuverify._spec.case import Case, Row
 from ipuverify._spec.data import draw_operands
+from ipuverify._spec.free_memory import require_memory
 from ipuverify._spec.layer import Operand
 from ipuverify._spec.placement import Split, gather, owners, scatter
-from ipuverify._targets.base import Target, Tensors, same_values
+from ipuverify._targets.base import Results, Target, Tensors, same_values
+
+# What small values are drawn around, for a layer that has no `eps` of its own.
+_USUAL_EPS = 1e-5
+
+
+class Grouping(NamedTuple):
+    """How a case groups its replicas, and over how many it shards a variable."""
+
+    replicas: int
+    stride: int = 1
+    group_size: int = 1
+    shard_over: int | None = None
+
+
+def selectors(row: Row, target: Target) -> dict[str, str | None]:
+    """What picks the rows of the tolerance table."""
+    about = target.describe()
+    names = {"op": row.layer.name, "dtype": row.dtype, "partials": row.partials}
+    return {**names, "target": row.target, "chip": about.chip, "sdk": about.versions.get("sdk")}
+
+
+def limits_for(row: Row, target: Target, tolerances: Tolerances) -> Limits:
+    return tolerances.limits(**selectors(row, target))
 
 
 @dataclass(frozen=True)
@@ -39,6 +72,19 @@ class Check:
     def replicas(self) -> int:
         return math.prod(self.mesh.values())
 
+    def grouping(self) -> Grouping:
+        """A layer's own `stride` or `group_size` is no grouping, unless it also has `replicas`."""
+        sizes = {name: n for name, n in self.case.params.items() if type(n) is int and n > 0}
+        try:
+            replicas = max(1, self.replicas)
+        except Exception:  # The case is an error, and is recorded as one.
+            return Grouping(1)
+        if sizes.get("replicas") == replicas and "group_size" in sizes:
+            stride, group_size = sizes.get("stride", 1), sizes["group_size"]
+        else:
+            stride, group_size = 1, sizes.get("shards", 1)
+        return Grouping(replicas, stride, group_size, sizes.get("shard_over"))
+
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         return call_with(self.row.layer.operands, self.row.values(self.case))
@@ -47,14 +93,15 @@ class Check:
     def tensors(self) -> Tensors:
         """The whole operands, derived ones included."""
         if not memory.is_small(self.operands, self.mesh):
-            memory.require(self.memory(), self.row.case_id(self.case))
+            require_memory(self.memory(), self.row.case_id(self.case))
+        eps = self.case.params.get("eps")
         tensors = self.given or draw_operands(
             self.operands,
             dtype=self.row.dtype,
             distribution=self.case.distribution,
             seed=self.case.seed,
             mesh=self.mesh,
-            eps=self.case.params.get("eps", 1e-5),
+            eps=eps if isinstance(eps, float) and eps >= 0 else _USUAL_EPS,
         )
         if self.row.layer.derive is None:
             return tensors
@@ -81,13 +128,22 @@ class Check:
         """Calls one of the layer's functions with what it names."""
         stages = {stage.name for stage in self.row.layer.stages}
         weights = {n: t for n, t in tensors.items() if not self._streamed(n) and n not in stages}
-        return call_with(function, {**self.row.values(self.case), "weights": weights, **tensors})
+        values = self.row.values(self.case)
+        if "weights" in parameters(function):
+            # A module may have a weight called `bias`, and a parameter of that name too.
+            tensors = {n: t for n, t in tensors.items() if n not in weights or n not in values}
+        return call_with(function, {**values, "weights": weights, **tensors})
+
+    def notes(self) -> dict[str, float]:
+        """The layer's own figures for the record."""
+        notes = self.row.layer.notes
+        return {n: float(x) for n, x in self.call(notes, self.tensors).items()} if notes else {}
 
     def run(self) -> Outcome:
         """Compares every replica's outputs with the reference."""
         layer = self.row.layer
         if layer.reference is None:
-            results, changed = self.execute(*(stage.name for stage in layer.stages))
+            results, changed = self._execute_all([stage.name for stage in layer.stages])
             return Outcome(list(self.compare_stages(results)), changed)
         budgets = self._trace(layer.reference, self.tensors, self.lowering)
         if not isinstance(budgets, dict):
@@ -95,16 +151,21 @@ class Check:
             budgets = dict(zip(layer.outputs, budgets, strict=False))
         if not budgets or set(budgets) - set(layer.outputs):
             raise UsageError(f"{layer.name}'s reference must return {', '.join(layer.outputs)}")
-        results, changed = self.execute(*budgets)
-        for name in budgets.keys() - results.keys():
-            raise UsageError(f"{layer.graphs[self.row.frontend]} returns no {name!r}")
+        results, changed = self._execute_all(list(budgets))
         comparisons = [
             self._compare(name, results[name], layer.outputs[name], budget)
             for name, budget in budgets.items()
         ]
         return Outcome(comparisons, changed)
 
-    def execute(self, *outputs: str) -> tuple[dict[str, torch.Tensor], list[str]]:
+    def _execute_all(self, names: list[str]) -> Results:
+        results, changed = self.execute(*names)
+        if missing := [name for name in names if name not in results]:
+            builder = self.row.layer.graphs[self.row.frontend]
+            raise UsageError(f"{builder} returns no {', '.join(map(repr, missing))}")
+        return results, changed
+
+    def execute(self, *outputs: str) -> Results:
         """Runs the graph. Returns those of `outputs` that it has, and what it overwrote."""
         inputs = {
             name: scatter(tensor, self.operands[name].split, self.mesh)
@@ -112,7 +173,7 @@ class Check:
             if self._streamed(name)
         }
         weights = {name: tensor for name, tensor in self.tensors.items() if name not in inputs}
-        steps = self.case.params.get("steps")
+        steps = self._steps(inputs)
         program = Program(
             frontend=self.row.frontend,
             builder=self.row.layer.graphs[self.row.frontend],
@@ -129,6 +190,14 @@ class Check:
             steps=steps,
         )
         return self.target.run(program, inputs, weights, self.case.seed)
+
+    def _steps(self, inputs: Tensors) -> int | None:
+        """The parameter `steps` says how often to run the program if each replica has inputs of
+        its own, which all lead with a dimension of that length. Otherwise it is a plain one.
+        """
+        steps = self.case.params.get("steps")
+        own = any(self.operands[name].split.stacked for name in inputs)
+        return steps if own and all(x.shape[1:2] == (steps,) for x in inputs.values()) else None
 
     def compare_stages(self, results: Tensors) -> Iterator[Comparison]:
         """Judges each stage that the graph gave on the inputs that it really got."""
@@ -174,7 +243,7 @@ class Check:
         worst = max(verdicts, key=lambda copy: (not verdicts[copy].ok, verdicts[copy].used))
         verdict = verdicts[worst]
         replicas = None
-        if verdict.status == "fail" and split is not None:
+        if verdict.status == VerdictStatus.FAIL and split is not None:
             replicas = owners(result, split, self.mesh)
         return Comparison(name, verdict, budget, copies, worst, replicas)
 

@@ -1,14 +1,11 @@
-"""What came of one case: the verdict on each output, as figures and in words."""
+"""What came of one case: the verdict on each output, and its words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ipuverify._budget import Budget, Verdict, describe, severity
-
-_LARGEST = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "reduction")
+from ipuverify._budget import Budget, Verdict, VerdictStatus, describe, severity
 
 
 @dataclass(frozen=True)
@@ -43,17 +40,8 @@ class Outcome:
         return max(self.comparisons, key=lambda each: severity(each.verdict))
 
     @property
-    def status(self) -> str:
-        return "fail" if self.overwritten else self.worst.verdict.status
-
-    def figures(self) -> dict[str, Any]:
-        """The worst output's figures, with each error at its largest over all outputs."""
-        each = [comparison.verdict.figures() for comparison in self.comparisons]
-        figures = self.worst.verdict.figures() | {"output": self.worst.name}
-        for name in (*_LARGEST, "rms", "headroom"):
-            values = [one[name] for one in each if one.get(name) is not None]
-            figures[name] = (min if name == "headroom" else max)(values, default=None)
-        return figures
+    def status(self) -> VerdictStatus:
+        return VerdictStatus.FAIL if self.overwritten else self.worst.verdict.status
 
     def __str__(self) -> str:
         if self.overwritten:

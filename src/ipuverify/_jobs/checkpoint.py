@@ -13,8 +13,8 @@ import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel
 
-from ipuverify._engine import memory
 from ipuverify._errors import UsageError
+from ipuverify._spec.free_memory import require_memory
 
 # The budgets of attention grow with the square of the prompt's length.
 LONGEST_PROMPT = 2048
@@ -102,7 +102,7 @@ def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> P
         raise UsageError(f"{name} is a {config.model_type} model, which is no causal decoder")
     with reading(name, "configuration"), torch.device("meta"):
         shaped = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    memory.require(shaped.num_parameters() * dtype.itemsize, name)
+    require_memory(shaped.num_parameters() * dtype.itemsize, name)
     with reading(name, "weights"):
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
             name,

@@ -1,35 +1,37 @@
 """Runs a saved failure again, on its own target or another."""
 
-import argparse
 import contextlib
+from pathlib import Path
 
 from ipuverify._budget import Tolerances
 from ipuverify._diagnosis import failure_file
-from ipuverify._diagnosis.failure import explain, failure_text
-from ipuverify._engine.check import Check
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._engine.outcome import Outcome
-from ipuverify._errors import DeviceError, ExitStatus, Unavailable, UsageError
+from ipuverify._errors import ExitStatus, Unavailable, UsageError
 from ipuverify._record.attempt import attempt
+from ipuverify._record.entries import CaseStatus
+from ipuverify._record.status import exit_status, standing_of_case
 from ipuverify._spec.case import Row, rows_of
 from ipuverify._targets import open_target
 from ipuverify._targets.base import same_values
 from ipuverify._words import printable
 
 
-def replay(args: argparse.Namespace) -> ExitStatus:
-    saved = failure_file.read(args.file)
-    row = _moved(saved.row, args.target or saved.row.target)
-    limits = saved.limits
-    if args.ipuverify_tolerances or row != saved.row:
-        limits = row.limits(Tolerances.load(args.ipuverify_tolerances))
+def replay(file: Path, *, target: str | None, tolerances: Path | None, sdk: object) -> ExitStatus:
+    """`sdk` has the parsed options that say how to reach the SDK."""
+    saved = failure_file.read(file)
+    row = _moved(saved.row, target or saved.row.target)
+    table = Tolerances.load(tolerances)
     try:
-        with contextlib.closing(open_target(row.target, args)) as target:
-            check = Check(row, saved.case, target, limits, saved.operands)
-            _require_fit(check, saved, str(args.file))
-            then = {"message": saved.message, "diagnosis": saved.diagnosis}
+        with contextlib.closing(open_target(row.target, sdk)) as opened:
+            as_saved = tolerances is None and row == saved.row
+            limits = saved.limits if as_saved else limits_for(row, opened, table)
+            check = Check(row, saved.case, opened, limits, saved.operands)
+            _require_fit(check, saved, str(file))
+            then = [f"{saved.row.case_id(saved.case)}: {saved.message}", *saved.diagnosis]
             print(printable(f"Saved from {saved.engine}:"))
-            print(printable(failure_text(then | {"id": saved.row.case_id(saved.case)})))
-            print(f"\nNow on {target.introduce()}:", flush=True)
+            print(printable("\n  ".join(then)))
+            print(f"\nNow on {opened.introduce()}:", flush=True)
             return _run(check, saved)
     except Unavailable as error:
         raise Unavailable(f"{error} To study the failure here, add --target emulator.") from None
@@ -61,24 +63,21 @@ def _require_fit(check: Check, saved: failure_file.SavedFailure, name: str) -> N
 
 
 def _run(check: Check, saved: failure_file.SavedFailure) -> ExitStatus:
-    try:
-        entry, outcome = attempt(check, "replay")
-    except (UsageError, DeviceError):
-        raise
-    except Exception as error:
-        print(printable(f"{check.row.id}: error: {type(error).__name__}: {error}"))
-        return ExitStatus.MISMATCH
+    tried = attempt(check, "replay")
+    entry, outcome = tried.entry, tried.outcome
+    if isinstance(tried.error, UsageError):
+        raise tried.error
     if outcome is None:
-        print(f"{entry['id']}: {entry['status']}: {entry['message']}")
-        return ExitStatus.DEVICE if entry["status"] == "lost" else ExitStatus.NOTHING_COMPARED
-    if outcome.status != "pass":
-        explain(check, outcome, entry, save=False)
-    print(failure_text(entry | {"message": str(outcome)}))
-    if saved.results:
-        same = _same_results(outcome, saved)
-        print(f"\nThe results {'are the same as' if same else 'differ from'} the saved ones.")
-    statuses = {"pass": ExitStatus.VERIFIED, "fail": ExitStatus.MISMATCH}
-    return statuses.get(outcome.status, ExitStatus.NOTHING_COMPARED)
+        print(printable(f"{entry.id}: {entry.status}: {entry.message}"))
+    else:
+        entry.message = str(outcome)
+        if entry.status != CaseStatus.PASS:
+            tried.explain()
+        print(printable(entry.explanation))
+        if saved.results:
+            same = _same_results(outcome, saved)
+            print(f"\nThe results {'are the same as' if same else 'differ from'} the saved ones.")
+    return exit_status([standing_of_case(entry)])
 
 
 def _same_results(outcome: Outcome, saved: failure_file.SavedFailure) -> bool:

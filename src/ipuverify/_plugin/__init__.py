@@ -1,5 +1,5 @@
 """The pytest plugin. Every project that has ipuverify installed loads it, so it imports nothing
-heavy until a test asks for the `verify` fixture.
+heavy, and changes nothing, until a test has our `layer` mark or the run asks for a record.
 """
 
 from __future__ import annotations
@@ -7,24 +7,23 @@ from __future__ import annotations
 import argparse
 import importlib
 import secrets
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Literal
 
 import pytest
 
 from ipuverify._errors import UsageError
 from ipuverify._jobs.suites.profiles import PROFILES
-from ipuverify._plugin.hardware import Hardware
-from ipuverify._plugin.options import (
-    RUNS,
-    SDK_OPTIONS,
-    add_run_options,
-    add_sdk_options,
-    destination,
-)
+from ipuverify._plugin import spelling
+from ipuverify._plugin.options import PREFIX, RUN_OPTIONS, add_options
+from ipuverify._plugin.planning import Planning, has_rows
 from ipuverify._plugin.recording import Recording
+from ipuverify._spec.names import RUNS
+from ipuverify._targets.options import SDK_OPTIONS, destination
 
 if TYPE_CHECKING:
+    from xdist.workermanage import WorkerController
+
     from ipuverify._jobs.suites.verifier import Verifier
 
 _MARKERS = (
@@ -34,47 +33,75 @@ _MARKERS = (
     "ipu_hw: runs on IPUs, through the Poplar SDK",
     "ipu_model: runs on the Poplar SDK's simulator",
 )
+_RECORD = "record each call of assert_matches and locate"
+_EMULATE = "put the emulator in the SDK's place for the tests' own popxl code"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ipuverify")
-    add_run_options(group.addoption, prefix="ipuverify-")
+    add_options(group.addoption, RUN_OPTIONS | SDK_OPTIONS, PREFIX)
+    group.addoption("--ipuverify-record", action="store_true", help=_RECORD)
+    group.addoption("--ipuverify-emulate", action="store_true", help=_EMULATE)
+    # What `ipuverify run` passes.
     group.addoption("--ipuverify-suites", action="store_true", help=argparse.SUPPRESS)
     parser.addini("ipuverify_runs", "folder that holds each run's folder", default=RUNS)
-    add_sdk_options(group)
+    parser.addini("ipuverify_record", _RECORD, type="bool", default=False)
     for name, option in SDK_OPTIONS.items():
-        kind: Any = "linelist" if "action" in option else "string"
-        parser.addini(destination(name), option["help"], type=kind)
+        kind: Literal["linelist", "string"] = "linelist" if option.many else "string"
+        parser.addini(destination(name), option.help, kind)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    if early_config.known_args_namespace.ipuverify_emulate:
+        _emulate(early_config)
+    spelling.forget_values(args, early_config.known_args_namespace.file_or_dir)
+    yield
+    spelling.prefix_unclaimed(args, parser)
+
+
+def _emulate(config: pytest.Config) -> None:
+    """Before any conftest file imports popxl, and for the processes that tests start too."""
+    from ipuverify._device import emulator
+
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    emulator.activate()
+    for name, value in emulator.environment(emulator.get_seed()).items():
+        patch.setenv(name, value)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    options = config.option
+    options, register = config.option, config.pluginmanager.register
     if options.ipuverify_suites and config.args_source != config.ArgsSource.ARGS:
         config.args = list(importlib.import_module("ipuverify.suites").__path__)
-    config.pluginmanager.register(Hardware(config), "ipuverify-hardware")
     if options.ipuverify_like:
         from ipuverify._plugin.like import Like
 
-        config.pluginmanager.register(Like(config), "ipuverify-like")
-    worker = getattr(config, "workerinput", None)
-    if worker is not None:
+        register(Like(config), "ipuverify-like")
+    if worker := getattr(config, "workerinput", None):
         options.ipuverify_seed = worker["ipuverify_seed"]
+        register(Planning(config, begin=None), "ipuverify-planning")
         return
     if options.ipuverify_seed is None:
         seed = PROFILES[options.ipuverify_profile].seed
         options.ipuverify_seed = secrets.randbelow(10**9) if seed is None else seed
-    config.pluginmanager.register(Recording(config), "ipuverify-recording")
+    recording = Recording(config)
+    register(recording, "ipuverify-recording")
+    register(Planning(config, begin=recording.begin), "ipuverify-planning")
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
+def pytest_configure_node(node: WorkerController) -> None:
     node.workerinput["ipuverify_seed"] = node.config.option.ipuverify_seed
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "verify" in metafunc.fixturenames and metafunc.definition.get_closest_marker("layer"):
+    if has_rows(metafunc.definition, metafunc.fixturenames):
         from ipuverify._plugin.rows import rows_for
 
         try:
@@ -84,21 +111,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def verify(request: pytest.FixtureRequest) -> Iterator[Verifier]:
+def _ipuverify_verify() -> None:
+    """Among a test's fixtures only if its `verify` is ours, and not the project's own."""
+
+
+@pytest.fixture
+def verify(request: pytest.FixtureRequest, _ipuverify_verify: None) -> Iterator[Verifier]:
     """Compares a case of the test's layer with its reference, on every replica, and records it."""
     if not hasattr(request, "param"):
         pytest.fail("a test that uses `verify` needs @pytest.mark.layer(...)", pytrace=False)
     from ipuverify._plugin.running import Running
 
     yield from Running.of(request.config).verifier(request)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Drops the tests that have no row on the selected targets."""
-    items[:] = [item for item in items if not _lacks_row(item)]
-
-
-def _lacks_row(item: pytest.Item) -> bool:
-    params = getattr(getattr(item, "callspec", None), "params", {})
-    return params.get("verify", ...) is None and item.get_closest_marker("layer") is not None

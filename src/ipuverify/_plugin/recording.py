@@ -2,122 +2,124 @@
 
 from __future__ import annotations
 
-import json
-import re
-import signal
-import sys
-from threading import current_thread, main_thread
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
-from ipuverify._errors import ExitStatus, UsageError
-from ipuverify._targets import FRONTENDS, SDK_TARGETS
+from ipuverify._errors import DeviceError, UsageError
+from ipuverify._jobs.ending import orderly_end
+from ipuverify._spec.names import SDK_TARGETS
+from ipuverify._targets import needs_worker
+from ipuverify._targets.settings import Settings
 
 if TYPE_CHECKING:
-    from ipuverify._budget import Tolerances
-    from ipuverify._record.writer import RecordWriter
-
-# Under xdist the controller sees only ids, so a test with a row is known by its id.
-_ROW = re.compile(
-    "|".join(rf"-({'|'.join(ends)})-[\w-]+-{target}[]-]" for target, ends in FRONTENDS.items())
-)
+    from ipuverify._plugin.planning import Collected
+    from ipuverify._plugin.session_record import SessionRecord
 
 
 class Recording:
+    """A run has a record from its start if it has rows, and otherwise from its first comparison."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.record: RecordWriter | None = None
-        self._tolerances: Tolerances | None = None
-        self._interrupted = False
+        self._config = config
+        self._collected: Collected | None = None
+        self._record: SessionRecord | None = None
+        self._sdk_seen = self._interrupted = self._uncollected = False
+        # Whether a test failed of which the record knows nothing.
+        self._others_failed = False
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        # This is also called while an error, such as a mistyped -k, is ending the run.
-        if sys.exception() is None:
-            self._begin([item.nodeid for item in session.items])
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._uncollected |= report.failed
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        self._begin(ids)
+    def begin(self, collected: Collected, local: bool) -> None:
+        """Another machine's SDK cannot be seen from here. If it has none, its cases are lost."""
+        self._collected = collected
+        with _exit_on_error():
+            if collected.frontends and not self._sdk_seen:
+                self._sdk_seen = local
+                self._start_sdk(collected, Settings.of(self._config.option), local)
+            demanded = self._config.option.ipuverify_suites and collected.tests
+            if collected.frontends or collected.vanished or demanded:
+                self._open()
 
-    def _begin(self, ids: list[str]) -> None:
-        options = self.config.option
-        # Without its folder, a test has the same name on every machine.
-        tests = [re.sub(r"^[^:]*/", "", name) for name in ids if _ROW.search(name)]
-        if self.record or not tests or options.collectonly:
-            return
-        from ipuverify._record.waivers import Waivers
-        from ipuverify._record.writer import RecordWriter, new_folder
+    def _start_sdk(self, collected: Collected, settings: Settings, local: bool) -> None:
+        for name, frontends in sorted(collected.frontends.items()):
+            if local and needs_worker(name, settings):
+                from ipuverify._targets.sdk import connect
 
-        runs = self.config.rootpath / self.config.getini("ipuverify_runs")
-        profile, seed = options.ipuverify_profile, options.ipuverify_seed
-        try:
-            if options.ipuverify_tolerances:
-                from ipuverify._budget import Tolerances
+                target = connect(name, settings)
+                lacks = [
+                    why for each, why in target.missing_frontends().items() if each in frontends
+                ]
+                self._say("\n  ".join([f"{name}: {target.introduce()}", *lacks]))
 
-                self._tolerances = Tolerances.load(options.ipuverify_tolerances)
-            self.record = RecordWriter(
-                options.ipuverify_out or new_folder(runs),
-                waivers=Waivers.load(options.ipuverify_waivers),
-                reports=options.ipuverify_reports,
-                like=options.ipuverify_like,
-                command="suites",
-                profile=profile,
-                seed=seed,
-                tests=len(tests),
-                selection=_is_selection(self.config),
-            )
-        except UsageError as error:
-            pytest.exit(str(error), ExitStatus.USAGE)
-        self.record.add({"type": "plan", "tests": tests})
-        self._heed_interrupts()
-        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
-            terminal.write_line(f"ipuverify: {profile} profile, seed {seed}")
+    def _open(self) -> SessionRecord:
+        if self._record is None:
+            from ipuverify._plugin.session_record import SessionRecord
 
-    def _heed_interrupts(self) -> None:
-        """Python drops a KeyboardInterrupt that lands in Hypothesis's garbage collection hook."""
+            assert self._collected is not None
+            config, options = self._config, self._config.option
+            self._record = SessionRecord(config, self._collected, selection=_is_selection(config))
+            undo = contextlib.ExitStack()
+            undo.enter_context(orderly_end(self._interrupt))
+            config.add_cleanup(undo.close)
+            if self._collected.frontends:
+                profile, seed = options.ipuverify_profile, options.ipuverify_seed
+                self._say(f"ipuverify: {profile} profile, seed {seed}")
+        return self._record
 
-        def interrupt(*_: Any) -> None:
-            self._interrupted, self._session.shouldstop = True, "interrupted"
-            raise KeyboardInterrupt
+    def _interrupt(self) -> None:
+        self._interrupted, self._session.shouldstop = True, "interrupted"
 
-        usual = signal.default_int_handler
-        if signal.getsignal(signal.SIGINT) is usual and current_thread() is main_thread():
-            signal.signal(signal.SIGINT, interrupt)
-            self.config.add_cleanup(lambda: signal.signal(signal.SIGINT, usual))  # type: ignore[arg-type]
+    def _say(self, line: str) -> None:
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(line)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        ends_test = report.when == "call" or not report.passed
-        if self.record is None or not ends_test or not _ROW.search(report.nodeid):
+        if report.when != "call" and report.passed:
             return
-        entries = json.loads(getattr(report, "ipuverify", "[]"))
-        outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
-        name = next((entry["test"] for entry in entries if "test" in entry), report.nodeid)
-        test = {"test": name, "outcome": outcome, "seconds": round(report.duration, 3)}
-        self.record.add(*entries, {"type": "test", **test, "message": _message(report)})
+        if self._record is None and not hasattr(report, "ipuverify"):
+            self._others_failed |= report.failed
+            return
+        with _exit_on_error():
+            self._open().add(report)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self.record is None:
+        if self._record is None:
+            # Under xdist, pytest calls an error in collection a failed test.
+            if self._uncollected and self._config.option.ipuverify_suites:
+                session.exitstatus = pytest.ExitCode.INTERRUPTED
             return
-        if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-            session.exitstatus = self.record.tally.status(failed=bool(exitstatus))
-        if self._interrupted:
-            session.exitstatus = ExitStatus.INTERRUPTED
-        ops = {key.op for key in self.record.run.rows}
-        for op in self._tolerances.unused(ops) if self._tolerances else ():
-            self.record.warn(f"the tolerance row for the op {op!r} applied to no case")
-        stopped = bool(session.shouldstop or session.shouldfail) or exitstatus not in (0, 1)
-        session.exitstatus = self.record.finish(session.exitstatus, complete=not stopped)
+        ran = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+        stopped = session.shouldstop or session.shouldfail or exitstatus not in ran
+        session.exitstatus = self._record.finish(
+            complete=not stopped,
+            interrupted=self._interrupted,
+            misused=self._uncollected or (exitstatus not in ran and not session.testsfailed),
+            others_failed=self._others_failed,
+        )
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.record is not None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._record is not None and (lines := self._record.summary()):
             terminalreporter.section("ipuverify")
-            for line in self.record.summary():
+            for line in lines:
                 terminalreporter.write_line(line)
+
+
+@contextlib.contextmanager
+def _exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, DeviceError) as error:
+        from ipuverify._record.status import exit_status, standing_of_error
+
+        pytest.exit(str(error), exit_status([standing_of_error(error)]))
 
 
 def _is_selection(config: pytest.Config) -> bool:
@@ -130,11 +132,3 @@ def _is_selection(config: pytest.Config) -> bool:
         or getattr(options, "lf", False)
         or config.args_source == config.ArgsSource.ARGS
     )
-
-
-def _message(report: pytest.TestReport) -> str | None:
-    if hasattr(report, "wasxfail"):
-        return report.wasxfail
-    if isinstance(report.longrepr, tuple):
-        return report.longrepr[2].removeprefix("Skipped: ")
-    return report.longreprtext or None

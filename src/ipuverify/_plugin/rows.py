@@ -3,16 +3,21 @@
 import importlib.util
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import pytest
 
 from ipuverify._errors import UsageError, require_choice
 from ipuverify._spec.case import Row, rows_of
 from ipuverify._spec.layer import Layer, find_layer
-from ipuverify._targets import SDK_TARGETS
+from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS, SDK_TARGETS, TARGETS
 
 _NEGATED = re.compile(r"\bnot\b\s*(\([^()]*\)|\w+)")
+_CHOICES = {
+    "frontend": (*FRONTENDS["emulator"], *FRONTENDS["torch"]),
+    "dtype": DTYPES,
+    "partials": PARTIALS,
+    "target": TARGETS,
+}
 
 
 def selected_targets(config: pytest.Config) -> list[str]:
@@ -22,23 +27,39 @@ def selected_targets(config: pytest.Config) -> list[str]:
     return list(dict.fromkeys([*(config.option.ipuverify_target or ["emulator"]), *marked]))
 
 
-def rows_for(test: pytest.Item) -> list[Any]:
+def rows_for(test: pytest.Item) -> list[object]:
     marker = test.get_closest_marker("layer")
     layers = [_layer(given) for given in (marker.args if marker else ())]
+    anywhere = [row for layer in layers for target in TARGETS for row in rows_of(layer, target)]
+    for restriction in test.iter_markers("rows"):
+        anywhere = _kept(anywhere, restriction)
+    if not anywhere:
+        raise UsageError("its layer() and rows() marks leave it no row on any target")
+    targets = selected_targets(test.config)
     rows = [
         row
         for layer in layers
-        for target in selected_targets(test.config)
-        for row in rows_of(layer, target)
+        for target in targets
+        for row in anywhere
+        if (row.layer, row.target) == (layer, target)
     ]
-    for restriction in test.iter_markers("rows"):
-        for name, kept in restriction.kwargs.items():
-            require_choice("a key of rows()", name, ("frontend", "dtype", "partials", "target"))
-            kept = [kept] if isinstance(kept, str) else kept
-            rows = [row for row in rows if getattr(row, name) in kept]
     if not rows:
         return [pytest.param(None, id="no-row")]
     return [pytest.param(row, id=row.id, marks=list(_marks(row))) for row in rows]
+
+
+def _kept(rows: list[Row], restriction: pytest.Mark) -> list[Row]:
+    if restriction.args:
+        raise UsageError(
+            f'rows() takes keywords, as in dtype="float16", not {restriction.args[0]!r}'
+        )
+    for name, given in restriction.kwargs.items():
+        require_choice("a key of rows()", name, _CHOICES)
+        kept = given if isinstance(given, list | tuple | set | frozenset) else [given]
+        for value in kept:
+            require_choice(f"{name} in rows()", value, _CHOICES[name])
+        rows = [row for row in rows if getattr(row, name) in kept]
+    return rows
 
 
 def _layer(given: object) -> Layer:

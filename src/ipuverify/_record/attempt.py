@@ -1,59 +1,120 @@
 """Runs a check, and turns whatever happens into entries of the record."""
 
+import math
 import time
-from typing import Any
+from dataclasses import dataclass
 
-from ipuverify._budget import Limits
-from ipuverify._engine.check import Check
+import msgspec
+
+from ipuverify._budget import BUDGETS_VERSION, Tolerances, Verdict
+from ipuverify._device.worker.program import Refused
+from ipuverify._diagnosis import failure_file
+from ipuverify._diagnosis.stages import diagnose
+from ipuverify._engine.check import Check, limits_for, selectors
 from ipuverify._engine.outcome import Outcome
-from ipuverify._errors import DeviceError, Unsupported
+from ipuverify._errors import DeviceError, OutOfTime, Unsupported, UsageError
+from ipuverify._record.entries import CaseEntry, CaseStatus, Entry, Figures, RowEntry, TargetEntry
 from ipuverify._spec.case import Row
 from ipuverify._targets.base import Target
+from ipuverify._words import first_line
 
-Entry = dict[str, Any]
+# Over several outputs, each of these figures is given at its worst.
+_LARGEST = ("max_abs", "max_rel", "max_ulp", "rtol", "atol", "rms", "sharpness", "reduction")
 
 
-def context(row: Row, target: Target, limits: Limits) -> list[Entry]:
+def context(row: Row, target: Target, tolerances: Tolerances) -> list[Entry]:
     """What a record says once for all cases of a row: what ran, and under which limits."""
     return [
-        {"type": "target", "target": row.target, **target.describe()},
-        {"type": "row", **row.as_dict(), "limits": limits.as_dict()},
+        TargetEntry(target=row.target, **target.describe()._asdict()),
+        RowEntry(
+            **row.names()._asdict(),
+            limits=limits_for(row, target, tolerances).as_dict(),
+            budgets=BUDGETS_VERSION,
+            calibration=tolerances.calibration(**selectors(row, target)),
+        ),
     ]
 
 
-def describe(check: Check, test: str) -> Entry:
-    """The part of a case's entry that is known before it runs."""
-    params = check.case.params
-    return {
-        "type": "case",
-        "test": test,
-        "id": check.row.case_id(check.case),
-        **check.row.as_dict(),
-        **check.case.as_dict(),
-        "replicas": check.replicas,
-        "stride": params.get("stride", 1),
-        "group_size": params.get("group_size", params.get("shards", 1)),
-        "shard_over": params.get("shard_over"),
-    }
+def case_entry(
+    check: Check, test: str, status: CaseStatus, message: str | None = None
+) -> CaseEntry:
+    """An entry without figures."""
+    case, (replicas, stride, group_size, shard_over) = check.case, check.grouping()
+    return CaseEntry(
+        **check.row.names()._asdict(),
+        test=test,
+        id=check.row.case_id(case),
+        params=dict(case.params),
+        distribution=case.distribution,
+        seed=case.seed,
+        rounding=case.rounding,
+        replicas=replicas,
+        stride=stride,
+        group_size=group_size,
+        shard_over=shard_over,
+        status=status,
+        message=message,
+    )
 
 
-def attempt(check: Check, test: str) -> tuple[Entry, Outcome | None]:
-    """There is no outcome when the target skipped or lost the case."""
-    entry, start = describe(check, test), time.perf_counter()
+def figures_of(verdict: Verdict) -> Figures:
+    return msgspec.convert(verdict.figures(), Figures)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Either the case has an `outcome`, or it raised `error`, or the target skipped or lost it."""
+
+    check: Check
+    entry: CaseEntry
+    outcome: Outcome | None = None
+    error: Exception | None = None
+
+    def explain(self) -> None:
+        """Adds the diagnosis to the entry. The graph runs again, so the target must be open."""
+        assert self.outcome is not None
+        try:
+            self.entry.diagnosis = diagnose(self.check, self.outcome).lines
+        except Exception as error:  # A lost device or a broken stage must not hide the failure.
+            reason = first_line(f"{type(error).__name__}: {error}")
+            self.entry.diagnosis = [f"stage: not found, as the search for it raised {reason}"]
+
+    def failure_file(self) -> bytes:
+        """What `ipuverify replay` takes."""
+        assert self.outcome is not None
+        return failure_file.encode(self.check, self.outcome, self.entry.diagnosis or [])
+
+
+def attempt(check: Check, test: str) -> Attempt:
+    start = time.perf_counter()
     try:
         outcome = check.run()
+        notes = check.notes()
     except Unsupported as error:
-        return entry | {"status": "skipped", "message": str(error)}, None
+        status = CaseStatus.REFUSED if isinstance(error, Refused) else CaseStatus.SKIPPED
+        entry = case_entry(check, test, status, str(error))
+        entry.out_of_time = isinstance(error, OutOfTime)
+        return Attempt(check, entry)
     except DeviceError as error:
-        return entry | {"status": "lost", "message": str(error)}, None
-    entry |= {
-        "status": outcome.status,
-        "comparisons": len(outcome.comparisons),
-        "figures": outcome.figures(),
-        "seconds": round(time.perf_counter() - start, 4),
-    }
-    if check.row.layer.notes is not None:
-        entry["notes"] = dict(check.call(check.row.layer.notes, check.tensors))
-    if outcome.status != "pass":
-        entry["message"] = str(outcome)
-    return entry, outcome
+        return Attempt(check, case_entry(check, test, CaseStatus.LOST, str(error)))
+    except Exception as error:
+        entry = case_entry(check, test, CaseStatus.ERROR, f"{type(error).__name__}: {error}")
+        entry.misuse = isinstance(error, UsageError)
+        return Attempt(check, entry, error=error)
+    status = CaseStatus(outcome.status)
+    entry = case_entry(check, test, status, None if status == CaseStatus.PASS else str(outcome))
+    entry.comparisons, entry.figures = len(outcome.comparisons), _worst_figures(outcome)
+    entry.seconds = round(time.perf_counter() - start, 4)
+    entry.notes = {name: x if math.isfinite(x) else None for name, x in notes.items()} or None
+    return Attempt(check, entry, outcome)
+
+
+def _worst_figures(outcome: Outcome) -> Figures:
+    """The worst output's, with each error at its largest over all outputs."""
+    each = [figures_of(comparison.verdict) for comparison in outcome.comparisons]
+    figures = figures_of(outcome.worst.verdict)
+    figures.output = outcome.worst.name
+    for name in (*_LARGEST, "headroom"):
+        values = [value for one in each if (value := getattr(one, name)) is not None]
+        setattr(figures, name, (min if name == "headroom" else max)(values, default=None))
+    return figures

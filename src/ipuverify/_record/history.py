@@ -1,6 +1,5 @@
 """Sorts records into nights. Only the ends of an earlier night's record are read."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from ipuverify._record.reader import Entry, find_records, read_entries, read_totals
+from ipuverify._record.entries import FIRST_BUDGETS, Digest, Plan, Start
+from ipuverify._record.reader import find_records, read_digest, read_entries
 from ipuverify._record.rows import Machine, RowKey
 from ipuverify._record.run import Run
 
@@ -21,7 +21,7 @@ class Night:
     """The records that make up one run: they share no test, and began within one night."""
 
     time: datetime
-    start: Entry
+    start: Start
     tests: set[str]
     records: list[Path]
 
@@ -59,9 +59,10 @@ def find_nights(paths: Iterable[Path]) -> list[Night]:
     parts: dict[tuple[str, int], Night] = {}
     for record in find_records(paths):
         start, *rest = itertools.islice(read_entries(record), 2)
-        tests = {name for entry in rest if entry["type"] == "plan" for name in entry["tests"]}
-        time = datetime.fromisoformat(start["time"]).astimezone(UTC)
-        parts[start["run"], record.stat().st_size] = Night(time, start, tests, [record])
+        assert isinstance(start, Start)
+        tests = {name for entry in rest if isinstance(entry, Plan) for name in entry.tests}
+        time = start.time.astimezone(UTC)
+        parts[start.run, record.stat().st_size] = Night(time, start, tests, [record])
     nights: list[Night] = []
     for part in sorted(parts.values(), key=lambda part: part.time):
         if nights and nights[-1].takes(part):
@@ -77,20 +78,19 @@ def latest_records(*paths: Path) -> list[Path]:
 
 
 def totals_of(night: Night) -> Totals:
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        return add_up(night.time, [read_totals(record) or {} for record in night.records])
-    return add_up(night.time, [Run.read(night.records).totals()])
+    digests = [read_digest(record) or Run.read([record]).digest() for record in night.records]
+    return add_up(night.time, digests)
 
 
-def add_up(time: datetime, parts: Iterable[Entry]) -> Totals:
-    totals = Totals(time)
+def add_up(time: datetime, digests: Iterable[Digest]) -> Totals:
+    totals = Totals(time, environment={"budgets": str(FIRST_BUDGETS)})
     found: dict[RowKey, list[tuple[int, float]]] = defaultdict(list)
-    for part in parts:
-        totals.cases += int(part["cases"])
-        totals.failures += int(part["failures"])
-        totals.finished &= bool(part["finished"])
-        totals.environment |= part["environment"]
-        for op, frontend, dtype, partials, target, chip, emulated, count, level in part["rows"]:
+    for digest in digests:
+        totals.cases += digest.cases
+        totals.failures += digest.failures
+        totals.finished &= digest.finished
+        totals.environment |= digest.environment
+        for op, frontend, dtype, partials, target, chip, emulated, count, level in digest.rows:
             if count:
                 key = RowKey(op, frontend, dtype, partials, Machine(target, chip, emulated))
                 found[key].append((count, level))

@@ -1,17 +1,38 @@
 """One run in memory, gathered entry by entry as it is written or read."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from ipuverify._plugin.options import OUT_OF_TIME
-from ipuverify._record.reader import STATUSES, Entry, read_entries
+from msgspec.structs import replace
+
+from ipuverify._record.entries import (
+    FAILING,
+    CaseEntry,
+    CaseStatus,
+    Digest,
+    End,
+    Ending,
+    Entry,
+    Figures,
+    OfRow,
+    Plan,
+    RowEntry,
+    Section,
+    Start,
+    TargetEntry,
+    TestEntry,
+    WarningEntry,
+)
+from ipuverify._record.reader import read_entries
 from ipuverify._record.rows import Machine, RowKey, RowResult
 from ipuverify._record.samples import level
-from ipuverify._words import count
+from ipuverify._record.status import Standing, standing_of_case
+from ipuverify._words import count, first_line
 
 
 @dataclass
@@ -19,13 +40,13 @@ class Segment:
     """One record. A run that was split over several jobs has several."""
 
     folder: Path
-    start: Entry
+    start: Start
     plan: list[str] = field(default_factory=list)
-    end: Entry | None = None
+    end: End | None = None
 
     @property
     def finished(self) -> bool:
-        return self.end is not None and self.end["complete"]
+        return self.end is not None and self.end.complete
 
 
 class Point(NamedTuple):
@@ -39,22 +60,41 @@ class Point(NamedTuple):
     shard_over: int | None
     used: float | None
     rel_rms: float | None
-    reduction: int | None
+    reduction: int
+
+
+class Gap(NamedTuple):
+    """A row, a part, a shape or a test that was neither verified nor found wrong."""
+
+    name: str
+    standing: Standing
+    why: str
+
+
+def model_name(name: str | None) -> str | None:
+    """The same for every spelling of one folder or file. A name on the hub stays as it is."""
+    if name is None:
+        return None
+    path = Path(os.path.abspath(name))
+    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
 
 
 class Run:
     def __init__(self) -> None:
-        self.parts: list[Segment] = []
-        self.engines: dict[Machine, Entry] = {}
+        self.segments: list[Segment] = []
+        self.engines: dict[Machine, TargetEntry] = {}
         self.rows: dict[RowKey, RowResult] = defaultdict(RowResult)
-        self.counts = Counter(dict.fromkeys(STATUSES, 0))
+        self.budgets: set[int] = set()
+        self.counts = Counter(dict.fromkeys(CaseStatus, 0))
         self.comparisons = 0
         self.points: list[Point] = []
-        self.tests: list[Entry] = []
+        self.tests: list[TestEntry] = []
         self.warnings: list[str] = []
-        # The cases that did not pass, and the cases of a checkpoint.
-        self.unusual: list[tuple[RowKey, Entry]] = []
-        self.layers: list[tuple[RowKey, Entry]] = []
+        self.sections: list[Section] = []
+        # The cases that are parts of a whole, such as a checkpoint.
+        self.parts: list[CaseEntry] = []
+        self._unusual: list[tuple[RowKey, CaseEntry]] = []
+        self._rows_of_parts: set[RowKey] = set()
         self._machines: dict[str, Machine] = {}
 
     @classmethod
@@ -66,123 +106,176 @@ class Run:
         return run
 
     def add(self, entry: Entry, folder: Path) -> None:
-        match entry["type"]:
-            case "case":
+        match entry:
+            case CaseEntry():
                 self._add_case(entry, folder)
-            case "start":
-                self.parts.append(Segment(folder, entry))
+            case Start():
+                self.segments.append(Segment(folder, entry))
                 self._machines.clear()
-            case "plan":
-                self.parts[-1].plan = entry["tests"]
-            case "target":
-                machine = Machine(entry["target"], entry.get("chip") or "", entry["emulated"])
+            case Plan():
+                self.segments[-1].plan = entry.tests
+            case TargetEntry():
+                machine = Machine(entry.target, entry.chip or "", entry.emulated)
                 self._machines[machine.target], self.engines[machine] = machine, entry
-            case "row":
-                self.rows[self._key(entry)].limits = entry["limits"]
-            case "test":
+            case RowEntry():
+                row = self.rows[self._key(entry)]
+                row.limits, row.budgets = entry.limits, entry.budgets
+                row.calibration = entry.calibration
+                self.budgets.add(entry.budgets)
+            case TestEntry():
                 self.tests.append(entry)
-            case "warning" if entry["message"] not in self.warnings:
-                self.warnings.append(entry["message"])
-            case "end":
-                self.parts[-1].end = entry
+            case WarningEntry() if entry.message not in self.warnings:
+                self.warnings.append(entry.message)
+            case Section():
+                self.sections.append(entry)
+            case End():
+                self.segments[-1].end = entry
 
-    def _key(self, entry: Entry) -> RowKey:
+    def _key(self, entry: OfRow) -> RowKey:
         # Without a target entry to say otherwise, nothing counts as hardware.
-        machine = self._machines.get(entry["target"]) or Machine(entry["target"], emulated=True)
-        return RowKey(entry["op"], entry["frontend"], entry["dtype"], entry["partials"], machine)
+        machine = self._machines.get(entry.target) or Machine(entry.target, emulated=True)
+        return RowKey(entry.op, entry.frontend, entry.dtype, entry.partials, machine)
 
-    def _add_case(self, entry: Entry, folder: Path) -> None:
-        key, status, figures = self._key(entry), entry["status"], entry.get("figures") or {}
-        self.rows[key].add(entry)
-        self.counts[status] += 1
-        self.comparisons += entry.get("comparisons") or 0
-        if status in ("pass", "fail"):
-            place = map(entry.get, ("replicas", "stride", "group_size", "shard_over"))
-            errors = map(figures.get, ("used", "rel_rms", "reduction"))
-            self.points.append(Point._make((key, status == "fail", *place, *errors)))
-        if status != "pass":
-            replay = {"replay": str(folder / entry["replay"])} if entry.get("replay") else {}
-            self.unusual.append((key, entry | replay))
-        if entry.get("part"):
-            self.layers.append((key, entry))
+    def _add_case(self, case: CaseEntry, folder: Path) -> None:
+        key, figures = self._key(case), case.figures or Figures()
+        self.rows[key].add(case)
+        self.counts[case.status] += 1
+        self.comparisons += case.comparisons
+        if case.status in (CaseStatus.PASS, CaseStatus.FAIL):
+            failed = case.status == CaseStatus.FAIL
+            place = case.replicas, case.stride, case.group_size, case.shard_over
+            errors = figures.used, figures.rel_rms, figures.reduction
+            self.points.append(Point(key, failed, *place, *errors))
+        if case.status != CaseStatus.PASS:
+            replay = case.replay and str(folder / case.replay)
+            self._unusual.append((key, replace(case, replay=replay)))
+        if case.part:
+            self.parts.append(case)
+            self._rows_of_parts.add(key)
 
     @property
-    def start(self) -> Entry:
-        return self.parts[-1].start
+    def start(self) -> Start:
+        return self.segments[-1].start
 
     @property
     def model(self) -> str | None:
-        """The checkpoint, for a run of `ipuverify model`."""
-        return self.start.get("model")
+        """The checkpoint or file that was verified, unless this is a run of tests."""
+        return model_name(self.start.model)
 
     @property
     def started(self) -> str:
-        time = datetime.fromisoformat(self.parts[0].start["time"]).astimezone(UTC)
-        return f"{time:%Y-%m-%d %H:%M} UTC"
+        return f"{self.segments[0].start.time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
     @property
     def description(self) -> str:
-        starts = [part.start for part in self.parts]
-        profiles = dict.fromkeys(f"{start.get('profile')} profile" for start in starts)
-        seeds = dict.fromkeys(f"seed {start.get('seed')}" for start in starts)
-        what = [self.model] if self.model else profiles
-        parts = [f"in {len(starts)} parts"] * (len(starts) > 1)
-        return ", ".join([self.started, *what, *seeds, count(len(self.rows), "row"), *parts])
+        starts = [segment.start for segment in self.segments]
+        words = [self.started, self.start.model]
+        words += [f"{start.profile} profile" for start in starts if start.profile]
+        words += [f"seed {start.seed}" for start in starts if start.seed is not None]
+        words.append(count(len(self.rows), "row"))
+        if len(starts) > 1:
+            words.append(f"in {len(starts)} parts")
+        return ", ".join(dict.fromkeys(filter(None, words)))
 
     @property
     def finished(self) -> bool:
-        return all(part.finished for part in self.parts)
+        return all(segment.finished for segment in self.segments)
 
     @property
     def machines(self) -> list[Machine]:
         return sorted({key.machine for key in self.rows})
 
-    def cases(self, *statuses: str) -> list[tuple[RowKey, Entry]]:
-        return [(key, entry) for key, entry in self.unusual if entry["status"] in statuses]
+    def cases(self, *statuses: CaseStatus) -> list[tuple[RowKey, CaseEntry]]:
+        """Of any status but a pass."""
+        return [(key, case) for key, case in self._unusual if case.status in statuses]
 
-    def skipped_for(self) -> dict[str, set[str]]:
-        """For each reason, the tests that it kept from running some or all of their cases."""
-        told = {entry["test"] for _, entry in self.unusual}
-        tests = [t for t in self.tests if t["outcome"] == "skipped" and t["test"] not in told]
-        reasons = defaultdict(set)
-        for entry in (*tests, *(entry for _, entry in self.cases("skipped"))):
-            reasons[(entry.get("message") or "").partition("\n")[0]].add(entry["test"])
-        return dict(reasons)
+    def ended(self, ending: Ending) -> list[TestEntry]:
+        return [test for test in self.tests if test.outcome == ending]
+
+    def skipped_tests(self) -> list[TestEntry]:
+        """Those that have no case to say why."""
+        told = {case.test for _, case in self._unusual}
+        return [test for test in self.ended(Ending.SKIPPED) if test.test not in told]
 
     @property
     def out_of_time(self) -> int:
         """How many tests `--max-minutes` cut short or left out."""
-        return len(self.skipped_for().get(OUT_OF_TIME, ()))
+        return len({case.test for _, case in self._unusual if case.out_of_time})
 
-    def failures(self) -> list[Entry]:
+    def failures(self) -> list[CaseEntry | TestEntry]:
         """The failing cases, and the tests that failed without one."""
-        cases = [entry for _, entry in self.cases("fail", "error")]
-        explained = {entry["test"] for entry in cases}
-        tests = [test for test in self.tests if test["outcome"] == "failed"]
-        return cases + [test for test in tests if test["test"] not in explained]
+        return [*(case for _, case in self.cases(*FAILING)), *self._failed_tests()]
+
+    def _failed_tests(self) -> list[TestEntry]:
+        explained = {case.test for _, case in self.cases(*FAILING)}
+        failed = self.ended(Ending.FAILED)
+        return [test for test in failed if test.test not in explained and not test.no_verdict]
+
+    def gaps(self) -> list[Gap]:
+        """Everything that the run set out to verify and did not, failures aside."""
+        named = (Standing.NO_VERDICT, Standing.LOST, Standing.EXCUSED, Standing.LEFT_OUT)
+        found = [gap for gap in self._unverified() if gap.standing in named]
+        return sorted(found, key=lambda gap: named.index(gap.standing))
+
+    def _unverified(self) -> Iterator[Gap]:
+        reasons: dict[RowKey, str] = {}
+        for key, case in self._unusual:
+            reasons.setdefault(key, first_line(case.reason or case.message or ""))
+        for key, row in sorted(self.rows.items()):
+            # A row that pins a known finding has its verdict, which is that it still fails.
+            pinned = row.standing == Standing.EXCUSED and not row.waived
+            if key not in self._rows_of_parts and not pinned:
+                why = f"{row.tally}: {reasons[key]}" if reasons.get(key) else row.tally
+                yield Gap(key.name, row.standing, why)
+        for _, case in self.cases(CaseStatus.REFUSED):
+            why = f"refused by the compiler: {first_line(case.message or '')}"
+            yield Gap(case.id, Standing.LEFT_OUT, why)
+        for case in self.parts:
+            yield Gap(case.test, self._standing_of_part(case), first_line(case.message or ""))
+        for test in self.tests:
+            if test.no_verdict:
+                yield Gap(test.test, Standing.NO_VERDICT, "a comparison in it could not tell")
+        for test in self.skipped_tests():
+            yield Gap(test.test, Standing.LEFT_OUT, first_line(test.message or ""))
+
+    def _standing_of_part(self, case: CaseEntry) -> Standing:
+        # A checkpoint that overflows will give wrong tokens, whatever the graph.
+        if case.status == CaseStatus.OVERFLOW and self.start.command == "model":
+            return Standing.FAILED
+        return standing_of_case(case)
+
+    def standings(self) -> set[Standing]:
+        """Of all that the run set out to verify. Its exit status follows from these."""
+        standings = {row.standing for row in self.rows.values()}
+        standings |= {gap.standing for gap in self._unverified()}
+        if self._failed_tests() or self.ended(Ending.VANISHED):
+            standings.add(Standing.FAILED)
+        if self.counts[CaseStatus.PASS]:
+            standings.add(Standing.VERIFIED)
+        return standings
 
     def environment(self, machine: Machine | None = None) -> dict[str, str]:
-        """The host's software and the targets'. Where parts differ, all their values."""
-        values: dict[str, list[Any]] = defaultdict(list)
-        for part in self.parts:
-            for name, value in part.start["environment"].items():
+        """The host's software and the targets'. Where segments differ, all their values."""
+        values: dict[str, list[str | None]] = defaultdict(list)
+        for version in sorted(self.budgets):
+            values["budgets"].append(str(version))
+        for segment in self.segments:
+            for name, value in segment.start.environment.items():
                 values[name].append(value)
-        for each, entry in self.engines.items():
+        for each, target in self.engines.items():
             if machine in (None, each):
-                for name, value in {"engine": entry["engine"], **entry["versions"]}.items():
+                for name, value in {"engine": target.engine, **target.versions}.items():
                     values[f"{each.name}: {name}"].append(value)
         return {
-            name: ", ".join(dict.fromkeys("none" if one is None else str(one) for one in found))
+            name: ", ".join(dict.fromkeys("none" if one is None else one for one in found))
             for name, found in values.items()
         }
 
-    def totals(self) -> Entry:
-        """What history needs of a run, small enough for its record's last line."""
-        rows = [[*key[:4], *key.machine, *level(row.samples)] for key, row in self.rows.items()]
-        return {
-            "cases": self.counts.total(),
-            "failures": len(self.failures()),
-            "finished": self.finished,
-            "environment": self.environment(),
-            "rows": rows,
-        }
+    def digest(self) -> Digest:
+        return Digest(
+            cases=self.counts.total(),
+            failures=len(self.failures()),
+            finished=self.finished,
+            environment=self.environment(),
+            rows=[(*key[:4], *key.machine, *level(row.samples)) for key, row in self.rows.items()],
+        )

@@ -1,16 +1,17 @@
 """A user's known failures: they still run and are shown, but do not fail the run."""
 
 import difflib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from ipuverify._errors import UsageError
-from ipuverify._record.reader import Entry
-from ipuverify._targets import TARGETS
+from ipuverify._record.entries import NO_VERDICT, CaseEntry, CaseStatus
+from ipuverify._spec.names import TARGETS, UNKNOWN_TARGET
+from ipuverify._toml import read_toml
 
 _REQUIRED, _OPTIONAL = ("case", "reason", "expires"), ("target", "sdk")
 
@@ -25,33 +26,34 @@ class Waiver:
     target: str | None = None
     sdk: str | None = None
 
-    def applies(self, entry: Entry, sdk_version: str | None) -> bool:
+    def applies(self, case: CaseEntry, sdk_version: str | None) -> bool:
         """Whether it is meant for the case's target and SDK. "3.4" covers 3.4.0, and not 3.40."""
-        if self.target not in (None, entry["target"]):
+        if self.target not in (None, case.target):
             return False
         return self.sdk is None or (
             sdk_version is not None
             and any(fnmatchcase(sdk_version, self.sdk + rest) for rest in ("", "[.+-]*"))
         )
 
-    def matches(self, entry: Entry) -> bool:
+    def matches(self, case: CaseEntry) -> bool:
         # Test names hold brackets, so only * and ? are special.
         pattern = self.case.replace("[", "[[]")
-        return fnmatchcase(entry["id"], pattern) or fnmatchcase(entry["test"], pattern)
+        return fnmatchcase(case.id, pattern) or fnmatchcase(case.test, pattern)
 
 
 @dataclass
 class Waivers:
     waivers: list[Waiver] = field(default_factory=list)
     today: date = field(default_factory=lambda: datetime.now(UTC).date())
-    _seen: Counter[tuple[Waiver, str]] = field(default_factory=Counter)
+    # For each waiver that was meant for some case of the run, the statuses of those it matched.
+    _matched: dict[Waiver, Counter[CaseStatus]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
 
     @classmethod
     def load(cls, path: Path | None) -> Self:
         if path is None:
             return cls()
-        from ipuverify._toml import read_toml
-
         document = _known_keys(read_toml(path), ("format", "waiver"), str(path))
         if str(document.get("format", 1)) != "1":
             raise UsageError(f"{path} has format {document['format']!r}; this ipuverify reads 1")
@@ -59,34 +61,35 @@ class Waivers:
         tables = tables if isinstance(tables, list) else [tables]
         return cls([_waiver(table, f"{path}, waiver {i}") for i, table in enumerate(tables, 1)])
 
-    def reason(self, entry: Entry, sdk_version: str | None) -> str | None:
-        """Why a failing case is waived, if it is."""
+    def excuse(self, case: CaseEntry, sdk_version: str | None) -> None:
+        """If a waiver covers a case that failed or got no verdict, gives it the waiver's reason."""
+        if case.status not in (CaseStatus.FAIL, *NO_VERDICT):
+            return
         for waiver in self.waivers:
             current = waiver.expires >= self.today
-            if current and waiver.applies(entry, sdk_version) and waiver.matches(entry):
-                return f"{waiver.reason} (until {waiver.expires})"
-        return None
+            if current and waiver.applies(case, sdk_version) and waiver.matches(case):
+                case.reason = f"{waiver.reason} (until {waiver.expires})"
+                if case.status == CaseStatus.FAIL:
+                    case.status = CaseStatus.WAIVED
+                return
 
-    def observe(self, entry: Entry, sdk_version: str | None) -> None:
+    def observe(self, case: CaseEntry, sdk_version: str | None) -> None:
         """Notes a case of the run, for `stale`."""
         for waiver in self.waivers:
-            if waiver.applies(entry, sdk_version):
-                self._seen[waiver, "applies"] += 1
-                if waiver.matches(entry):
-                    self._seen[waiver, "matches"] += 1
-                    self._seen[waiver, entry["status"]] += 1
+            if waiver.applies(case, sdk_version):
+                self._matched[waiver][case.status] += waiver.matches(case)
 
     def stale(self, *, whole: bool) -> list[str]:
         """Warnings. Only a run of the `whole` suite shows that a pattern matches nothing."""
-        warnings, seen = [], self._seen
+        warnings = []
         for waiver in self.waivers:
+            matched = self._matched.get(waiver, Counter())
+            passed, unjudged = matched[CaseStatus.PASS], sum(matched[each] for each in NO_VERDICT)
             if waiver.expires < self.today:
                 problem = f"expired on {waiver.expires} and no longer applies"
-            elif seen[waiver, "pass"] and not seen[waiver, "waived"]:
-                problem = (
-                    f"is stale: no case that it matches failed ({seen[waiver, 'pass']} passed)"
-                )
-            elif whole and seen[waiver, "applies"] and not seen[waiver, "matches"]:
+            elif passed > unjudged and not matched[CaseStatus.WAIVED]:
+                problem = f"is stale: no case that it matches failed ({passed} passed)"
+            elif whole and waiver in self._matched and not matched.total():
                 problem = "is stale: it matches no case of this run"
             else:
                 continue
@@ -94,10 +97,10 @@ class Waivers:
         return warnings
 
 
-def _known_keys(table: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
+def _known_keys(table: object, keys: tuple[str, ...], where: str) -> dict[str, object]:
     if not isinstance(table, dict):
         raise UsageError(f"{where} is not a table; begin each waiver with [[waiver]]")
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for name, value in table.items():
         key = name.strip().lower()
         if key not in keys:
@@ -110,22 +113,23 @@ def _known_keys(table: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]
     return values
 
 
-def _waiver(table: Any, where: str) -> Waiver:
+def _waiver(table: object, where: str) -> Waiver:
     values = _known_keys(table, _REQUIRED + _OPTIONAL, where)
     for key in _REQUIRED:
         if values.get(key, "") == "":
             raise UsageError(f"{where} needs {key!r}")
-    expires = _date(values.pop("expires"), where)
+    expires, texts = _date(values.pop("expires"), where), {}
     for key, value in values.items():
         if not isinstance(value, str):
             raise UsageError(f"{where}: put the value of {key!r} in quotes")
-    target = values.get("target", "").lower() or None
-    if target not in (None, *TARGETS):
+        texts[key] = value
+    target = texts.get("target", "").lower() or None
+    if target not in (None, *TARGETS, UNKNOWN_TARGET):
         raise UsageError(f"{where}: 'target' is {target!r}; use one of {', '.join(TARGETS)}")
-    return Waiver(values["case"], values["reason"], expires, target, values.get("sdk") or None)
+    return Waiver(texts["case"], texts["reason"], expires, target, texts.get("sdk") or None)
 
 
-def _date(value: Any, where: str) -> date:
+def _date(value: object, where: str) -> date:
     try:
         return datetime.fromisoformat(str(value)).date()
     except ValueError:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ipuverify._errors import UsageError
+from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._record.files import write_whole
 from ipuverify._record.history import latest_records
-from ipuverify._record.run import Run
-from ipuverify._report.baseline import Baseline, baseline_path, baseline_text, baselines_folder
+from ipuverify._record.run import Run, model_name
+from ipuverify._report.baseline import Baseline, baseline_path, baselines_folder
+from ipuverify._report.baseline_file import baseline_text
 from ipuverify._report.report import Report
 from ipuverify._words import count, printable
 
@@ -15,17 +16,20 @@ from ipuverify._words import count, printable
 def accept(paths: Sequence[Path], baselines: Path | None = None) -> list[str]:
     """Returns what to tell the user."""
     records = {record.resolve(): record for path in paths for record in latest_records(path)}
-    run, folder = Run.read(records.values()), baselines_folder(baselines)
-    if len({part.start.get("model") for part in run.parts}) > 1:
+    run, folder = Run.read(records.values()), baselines_folder(baselines, must_exist=False)
+    if len({model_name(segment.start.model) for segment in run.segments}) > 1:
         raise UsageError("these runs are not all of the suites, or all of one model")
-    headline = Report(run).headline
-    if headline.status:
-        advice = "; fix or waive what fails" * (headline.title == "Failed")
-        raise UsageError(f"not accepted: {headline.text}{advice}")
+    if len(run.budgets) > 1:
+        raise UsageError("these runs were made with different versions of the budgets")
+    alone = Report(run)
+    if alone.headline.status != ExitStatus.VERIFIED:
+        advice = "; fix or waive it" if run.finished and (alone.failures or alone.gaps) else ""
+        raise UsageError(f"not accepted: {alone.headline.text}{advice}")
     try:
-        lines = Report(run, Baseline.accepted(folder, run)).lines()
+        lines = Report(run, Baseline.accepted(folder, run)).baseline_lines()
     except UsageError:
         lines = ["the earlier baseline could not be read"]
+    lines += alone.gap_lines()
     for machine in run.machines:
         rows = sum(1 for key, row in run.rows.items() if key.machine == machine and row.judged)
         if rows:

@@ -1,108 +1,81 @@
 """What a run is compared with: an accepted baseline for each target and chip, or another run."""
 
-import json
+import contextlib
 import os
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from ipuverify._errors import UsageError
 from ipuverify._record.files import file_name
 from ipuverify._record.history import latest_records
-from ipuverify._record.reader import check_limits
 from ipuverify._record.rows import Machine, RowKey, RowResult
-from ipuverify._record.run import Run
-from ipuverify._record.samples import pack, unpack
-from ipuverify._targets import SDK_TARGETS
+from ipuverify._record.run import Run, model_name
+from ipuverify._report.baseline_file import read_baseline
 
-FORMAT = 1
+_VARIABLE = "IPUVERIFY_BASELINES"
 
 
-def baselines_folder(given: Path | None = None) -> Path:
-    return given or Path(os.environ.get("IPUVERIFY_BASELINES") or "reports/baselines")
+def baselines_folder(given: Path | None = None, *, must_exist: bool = True) -> Path:
+    """Only the default may be missing, or a mistyped name would read as "no baseline"."""
+    named = given or os.environ.get(_VARIABLE)
+    if named and must_exist and not os.path.isdir(named):
+        raise UsageError(f"{'--baselines' if given else _VARIABLE} {named}: no such folder")
+    return Path(named or "reports/baselines")
 
 
 def baseline_path(folder: Path, machine: Machine, model: str | None) -> Path:
     """A checkpoint has baselines of its own, since its rows hold other data than the suites'."""
-    emulated = "emulated" * (machine.emulated and machine.target in SDK_TARGETS)
-    name = "-".join(filter(None, (emulated, machine.target, machine.chip, model)))
-    return folder / f"{file_name(name)}.json"
+    words = ("emulated" if machine.stands_in else "", machine.target, machine.chip, model)
+    return folder / f"{file_name('-'.join(filter(None, words)))}.json"
+
+
+def _find(folder: Path, machine: Machine, model: str | None) -> Path | None:
+    path = baseline_path(folder, machine, model)
+    if path.exists():
+        return path
+    # A checkpoint's baseline may have been accepted under another spelling of its folder.
+    for path in sorted(folder.glob("*.json")) if model else ():
+        with contextlib.suppress(UsageError):
+            stored = read_baseline(path)
+            if (stored.machine, model_name(stored.model)) == (machine, model):
+                return path
+    return None
 
 
 @dataclass
 class Baseline:
-    """Of each row it has only the counts, limits and samples."""
+    """`chosen` is whether the user named it, and so expects a comparison."""
 
     sources: list[str] = field(default_factory=list)
     model: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
     rows: dict[RowKey, RowResult] = field(default_factory=dict)
+    chosen: bool = False
 
     @classmethod
     def accepted(cls, folder: Path, run: Run) -> Self | None:
         """The baselines of whichever of the run's machines have one."""
-        paths = [baseline_path(folder, machine, run.model) for machine in run.machines]
-        found = [path for path in paths if path.exists()]
-        return cls._load(found) if found else None
+        baseline = cls()
+        for machine in run.machines:
+            if path := _find(folder, machine, run.model):
+                baseline._add(path)
+        return baseline if baseline.sources else None
 
     @classmethod
     def read(cls, path: Path) -> Self:
         """From a run's folder or a baseline's file."""
         if path.suffix == ".json" and path.is_file():
-            return cls._load([path])
+            baseline = cls(chosen=True)
+            baseline._add(path)
+            return baseline
         run = Run.read(latest_records(path))
-        source = f"{path} ({run.start['time'][:10]}{'' if run.finished else ', unfinished'})"
-        return cls([source], run.model, run.environment(), dict(run.rows))
+        source = f"{path} ({run.start.time:%Y-%m-%d}{'' if run.finished else ', unfinished'})"
+        return cls([source], run.model, run.environment(), dict(run.rows), chosen=True)
 
-    @classmethod
-    def _load(cls, paths: list[Path]) -> Self:
-        baseline = cls()
-        for path in paths:
-            try:
-                baseline._add(path, json.loads(path.read_bytes()))
-            except UsageError:
-                raise
-            except OSError as error:
-                raise UsageError(f"cannot read {path}: {error.strerror}") from None
-            except (
-                ValueError,
-                KeyError,
-                TypeError,
-                AttributeError,
-                ArithmeticError,
-                RecursionError,
-            ) as error:
-                line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-                raise UsageError(f"{path}{line}: damaged baseline; accept a run again") from None
-        return baseline
-
-    def _add(self, path: Path, stored: dict[str, Any]) -> None:
-        if stored["format"] > FORMAT:
-            raise UsageError(
-                f"{path} has format {stored['format']}, and this ipuverify reads up to {FORMAT}; "
-                "upgrade it"
-            )
-        machine = Machine(str(stored["target"]), str(stored["chip"]), bool(stored["emulated"]))
-        self.sources.append(f"{path} ({stored['time'][:10]})")
-        self.model = stored["model"]
-        self.environment |= stored["environment"]
-        for row in stored["rows"]:
-            key = RowKey._make((*(str(row[name]) for name in RowKey._fields[:4]), machine))
-            counts = Counter({status: int(count) for status, count in row["counts"].items()})
-            self.rows[key] = RowResult(counts, check_limits(row["limits"]), unpack(row["samples"]))
-
-
-def baseline_text(run: Run, machine: Machine) -> str:
-    """JSON with a row to a line, so that a diff shows which rows were accepted anew."""
-    environment = run.environment(machine)
-    environment.pop("host", None)
-    head = {"format": FORMAT, **machine._asdict(), "model": run.model, "time": run.start["time"]}
-    rows = [
-        dict(zip(RowKey._fields[:4], key, strict=False))
-        | {"counts": row.counts, "limits": row.limits, "samples": pack(row.samples)}
-        for key, row in sorted(run.rows.items())
-        if key.machine == machine and row.judged
-    ]
-    lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
-    return f'{json.dumps(head | {"environment": environment})[:-1]}, "rows": [\n{lines}\n]}}\n'
+    def _add(self, path: Path) -> None:
+        stored = read_baseline(path)
+        self.sources.append(f"{path} ({stored.time:%Y-%m-%d})")
+        self.model = model_name(stored.model)
+        self.environment |= stored.environment
+        self.rows |= stored.results()

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ipuverify._record.entries import CaseStatus
 from ipuverify._record.rows import Machine, RowKey
 from ipuverify._record.run import Point, Run
 
@@ -42,20 +43,24 @@ class Band(NamedTuple):
         return "-".join(map(str, sorted(set(self))))
 
 
+# A row and a column of a map.
+Place = tuple[str | Band, str | Band]
+
+
 class HeatMap(NamedTuple):
     title: str
     corner: str
-    rows: list[Any]
-    columns: list[Any]
-    cells: dict[tuple[Any, Any], Cell]
+    rows: list[str | Band]
+    columns: list[str | Band]
+    cells: dict[Place, Cell]
 
 
 def heat_maps(run: Run, machine: Machine, regressed: Container[RowKey]) -> list[HeatMap]:
     """Those that have something to show. A row that only pins a known finding has not."""
-    by_op: dict[tuple[Any, Any], Cell] = {}
+    by_op: dict[Place, Cell] = {}
     for key, row in run.rows.items():
-        pinned = row.counts["known"] + row.counts["fixed"]
-        only_pinned = 0 < pinned >= row.counts["pass"] and not row.failures
+        pinned = row.count(CaseStatus.KNOWN, CaseStatus.FIXED)
+        only_pinned = 0 < pinned >= row.counts[CaseStatus.PASS] and not row.failures
         if key.machine == machine and not only_pinned:
             cell = by_op.setdefault((f"{key.op} ({key.frontend})", key.precision), Cell())
             cell.add(row.counts.total(), row.failures, row.used)
@@ -72,17 +77,15 @@ def heat_maps(run: Run, machine: Machine, regressed: Container[RowKey]) -> list[
     return [_heat_map(title, corner, cells) for title, corner, cells in maps if cells]
 
 
-def _cells(
-    points: Iterable[Point], place: Callable[[Point], tuple[Any, Any]]
-) -> dict[tuple[Any, Any], Cell]:
-    cells: dict[tuple[Any, Any], Cell] = {}
+def _cells(points: Iterable[Point], place: Callable[[Point], Place]) -> dict[Place, Cell]:
+    cells: dict[Place, Cell] = {}
     for point in points:
         used = None if point.failed else point.used
         cells.setdefault(place(point), Cell()).add(1, point.failed, used)
     return cells
 
 
-def _heat_map(title: str, corner: str, cells: dict[tuple[Any, Any], Cell]) -> HeatMap:
+def _heat_map(title: str, corner: str, cells: dict[Place, Cell]) -> HeatMap:
     rows, columns = (sorted(set(axis)) for axis in zip(*cells, strict=True))
     if len(rows) > _MOST_ROWS or len(columns) > _MOST_COLUMNS:
         title += f" (the first {_MOST_ROWS} rows and {_MOST_COLUMNS} columns)"

@@ -6,7 +6,7 @@ import re
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -16,10 +16,12 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ipuverify._record.entries import Chart
 from ipuverify._record.history import Totals
 from ipuverify._record.rows import Machine, RowKey
 from ipuverify._record.run import Run
 from ipuverify._report.report import Report
+from ipuverify._report.sections import sections_of
 from ipuverify._words import printable
 
 # Matplotlib draws in stand-in colours, which become the page's CSS variables.
@@ -43,8 +45,9 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
 }
+_MOST_LINES = 18
 _PRECISIONS = ("bfloat16", "float16", "float16, half partials", "float32")
-_MOST_MACHINES, _MOST_NIGHTS = 6, 1000
+_MOST_MACHINES, _MOST_NIGHTS, _MOST_MARKS = 6, 1000, 100
 
 Series = Mapping[str, Sequence[tuple[Any, float]]]
 
@@ -54,20 +57,30 @@ class Plot(NamedTuple):
     svg: Markup
 
 
-def draw(report: Report) -> dict[str, list[Plot]]:
-    """The plots of each section of the page."""
+class Plots(NamedTuple):
+    """`sections` has those of each of the run's sections."""
+
+    reduction: list[Plot]
+    trends: list[Plot]
+    sections: list[list[Plot]]
+
+
+def draw(report: Report) -> Plots:
     run, machines = report.run, report.run.machines[:_MOST_MACHINES]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, so it does not matter which glyphs Matplotlib's font lacks.
         warnings.simplefilter("ignore", UserWarning)
         trends = (plot for machine in machines for plot in _trends(report, machine))
         reduction = (plot for machine in machines for plot in _reduction(run, machine))
-        return {
+        return Plots(
             # Each op of a checkpoint has only one length.
-            "reduction": [] if run.model else list(reduction),
-            "trends": [*trends, *_failures(report.nights[-_MOST_NIGHTS:])],
-            "layers": list(_layers(run)),
-        }
+            [] if run.model else list(reduction),
+            [*trends, *_failures(report.nights[-_MOST_NIGHTS:])],
+            [
+                [_chart(chart) for chart in section.charts if any(chart.series.values())]
+                for section in sections_of(run)
+            ],
+        )
 
 
 def _reduction(run: Run, machine: Machine) -> Iterator[Plot]:
@@ -134,30 +147,22 @@ def _failures(nights: Sequence[Totals]) -> Iterator[Plot]:
     yield _plot(axes, "Failures in each run")
 
 
-def _layers(run: Run) -> Iterator[Plot]:
-    """The final norm, which is in no layer, is drawn after the last."""
-    final = 1 + max((entry.get("layer") or 0 for _, entry in run.layers), default=0)
-    for figure, label, caption in (
-        ("used", "budget used", "Error against its budget. Above the line, a part fails"),
-        ("headroom", "65504 / largest value", "Float16 headroom. At the line, it overflows"),
-    ):
-        series = defaultdict(list)
-        for _, entry in run.layers:
-            if (value := (entry.get("figures") or {}).get(figure)) is not None:
-                layer = final if entry.get("layer") is None else entry["layer"]
-                series[entry["part"]].append((layer, value))
-        if series:
-            axes = _axes(series, "layer", label)
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-            if figure == "used":
-                _budget_axis(axes)
-            else:
-                _logarithmic(axes, "y")
-                axes.axhline(1, color=_COLOURS["bad"])
-            yield _plot(axes, caption)
+def _chart(chart: Chart) -> Plot:
+    series = {name: points for name, points in chart.series.items() if points}
+    axes = _axes(series, printable(chart.x_label), printable(chart.y_label))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    if chart.limit is not None:
+        axes.axhline(chart.limit, color=_COLOURS["bad"])
+    for mark in chart.marks[:_MOST_MARKS]:
+        axes.axvline(mark, color=_COLOURS["bad"], linestyle=":")
+    if chart.logarithmic:
+        _logarithmic(axes, "y")
+    return _plot(axes, printable(chart.caption))
 
 
-def _reduced(groups: Mapping[str, Mapping[Any, list[float]]], summary: Any) -> Series:
+def _reduced(
+    groups: Mapping[str, Mapping[Any, list[float]]], summary: Callable[[list[float]], float]
+) -> Series:
     return {
         name: [(x, summary(values)) for x, values in sorted(groups[name].items())]
         for name in sorted(groups)
@@ -165,20 +170,22 @@ def _reduced(groups: Mapping[str, Mapping[Any, list[float]]], summary: Any) -> S
 
 
 def _axes(series: Series, x_label: str, y_label: str) -> Axes:
-    """Each line has its own colour, dashes and marker, and a dtype has the same in every plot."""
-    series = dict(itertools.islice(series.items(), len(_MARKERS)))
+    """Each line has a look of its own, and a dtype has the same in every plot."""
+    series = dict(itertools.islice(series.items(), _MOST_LINES))
     height = 2.6 + 0.16 * len(series)
     axes = Figure(figsize=(4.4, height), layout="constrained").add_subplot()
     usual = set(series) <= set(_PRECISIONS)
     for index, (name, points) in enumerate(series.items()):
-        look = _PRECISIONS.index(name) if usual else index
+        # Once the colours are used up, they come round again with other dashes and markers.
+        turn, look = divmod(_PRECISIONS.index(name) if usual else index, len(_MARKERS))
+        shifted = (look + turn) % len(_MARKERS)
         name = " ".join(printable(name).split()).lstrip("_")
         axes.plot(
             *zip(*points, strict=True),
             label=name if len(name) <= 56 else f"{name[:27]}…{name[-28:]}",
             color=_COLOURS[f"series{look}"],
-            linestyle=_DASHES[look],
-            marker=_MARKERS[look],
+            linestyle=_DASHES[shifted],
+            marker=_MARKERS[shifted],
             markevery=1 + len(points) // 40,
         )
     axes.set(xlabel=x_label, ylabel=y_label)

@@ -2,7 +2,6 @@
 
 import base64
 import re
-import shlex
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,25 +9,27 @@ import jinja2
 from markupsafe import Markup
 
 from ipuverify import _words as words
+from ipuverify._record.entries import CaseStatus
 from ipuverify._record.files import write_whole
-from ipuverify._record.reader import Entry
 from ipuverify._record.run import Run
 from ipuverify._report import drift
 from ipuverify._report.heat import heat_maps
 from ipuverify._report.junit import junit_xml
-from ipuverify._report.report import Report
+from ipuverify._report.report import GAP_LABELS, Report
+from ipuverify._report.sections import sections_of
 from ipuverify._report.takeaway import tolerances_csv
 
 _LARGEST_CSV = 2**20
 # What is neither a pass nor a failure, and what each status means.
 _SET_ASIDE = {
-    "lost": "A device or its worker let these down, so nothing is known about their numbers.",
-    "waived": "These failed, and a waiver covers them.",
-    "fixed": "Known findings that no longer reproduce: fixed upstream.",
-    "known": "Pinned defects of upstream code, which fail as expected.",
-    "overflow": "A value left the range of its format, so the output proves nothing.",
-    "inconclusive": "The budget is about as large as the values, so a pass would mean little.",
-    "skipped": "These did not run.",
+    CaseStatus.LOST: "A device or its worker let these down, so their numbers are unknown.",
+    CaseStatus.WAIVED: "These failed, and a waiver covers them.",
+    CaseStatus.FIXED: "Known findings that no longer reproduce: fixed upstream.",
+    CaseStatus.KNOWN: "Pinned defects of upstream code, which fail as expected.",
+    CaseStatus.OVERFLOW: "A value left the range of its format, so the output proves nothing.",
+    CaseStatus.INCONCLUSIVE: "Too many elements could not be judged, so a pass would mean little.",
+    CaseStatus.REFUSED: "The compiler did not take these shapes.",
+    CaseStatus.SKIPPED: "These did not run.",
 }
 
 
@@ -41,6 +42,8 @@ def publish(report: Report, folder: Path, *, page: bool = True) -> Path:
         "set_aside": _set_aside(report.run),
         "meanings": _SET_ASIDE,
         "drift": drift,
+        "gap_labels": GAP_LABELS,
+        "sections": sections_of(report.run),
     }
     write_whole(folder / "junit.xml", junit_xml(report))
     write_whole(folder / "tolerances.csv", table)
@@ -57,35 +60,22 @@ def publish(report: Report, folder: Path, *, page: bool = True) -> Path:
     return folder / "report.html"
 
 
-def _set_aside(run: Run) -> dict[str, list[tuple[str, int, str]]]:
+def _set_aside(run: Run) -> dict[CaseStatus, list[tuple[str, int, str]]]:
     """For each status: where, how many cases, and the first one's reason."""
-    groups: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
-    cases = run.cases(*_SET_ASIDE)
-    for key, entry in cases:
-        reason = entry.get("reason") or entry.get("message") or ""
-        message = entry["id"] if entry["status"] == "waived" else ""
-        groups[entry["status"]][key.name, entry.get("reason") or ""].append(
-            "\n".join(filter(None, (reason, message)))
-        )
-    told = {entry["test"] for _, entry in cases}
-    for test in run.tests:
-        if test["outcome"] == "skipped" and test["test"] not in told:
-            groups["skipped"][test["test"], ""].append(test.get("message") or "")
+    groups: dict[CaseStatus, dict[tuple[str, str], list[str]]]
+    groups = defaultdict(lambda: defaultdict(list))
+    for key, case in run.cases(*_SET_ASIDE):
+        why = case.reason or case.message or ""
+        if case.status == CaseStatus.WAIVED:
+            why = f"{why}\n{case.id}"
+        groups[case.status][key.name, case.reason or ""].append(why)
+    for test in run.skipped_tests():
+        groups[CaseStatus.SKIPPED][test.test, ""].append(test.message or "")
     return {
         status: [(where, len(why), why[0]) for (where, _), why in sorted(groups[status].items())]
         for status in _SET_ASIDE
         if status in groups
     }
-
-
-def _explained(failure: Entry) -> str:
-    diagnosis = (f"  {line}" for line in failure.get("diagnosis") or ())
-    return "\n".join([failure.get("message") or "", *diagnosis])
-
-
-def _commands(failure: Entry) -> list[str]:
-    replay = failure.get("replay") and f"ipuverify replay {shlex.quote(failure['replay'])}"
-    return list(filter(None, (failure.get("rerun"), replay)))
 
 
 def _markdown(text: object) -> str:
@@ -115,8 +105,8 @@ def _template(name: str) -> jinja2.Template:
         "rounded_up": words.rounded_up,
         "spans": words.spans,
         "tallied": words.tallied,
-        "commands": _commands,
-        "explained": _explained,
+        "small_percent": words.small_percent,
+        "first_line": words.first_line,
         "md": _markdown,
         "indented": _indented,
     }

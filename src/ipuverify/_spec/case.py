@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from ipuverify._budget import Limits, Tolerances
+import numpy as np
+
 from ipuverify._device.calling import call_with
-from ipuverify._errors import require_choice
+from ipuverify._errors import UsageError, require_choice
 from ipuverify._spec.data import DISTRIBUTIONS
-from ipuverify._spec.layer import Layer, find_layer
-from ipuverify._targets import FRONTENDS
+from ipuverify._spec.layer import Layer
+from ipuverify._spec.names import FRONTENDS, row_id
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Case:
         if self.distribution != "checkpoint":
             require_choice("distribution", self.distribution, DISTRIBUTIONS)
         require_choice("rounding", self.rounding, ("nearest", "stochastic"))
+        object.__setattr__(self, "params", _plain(self.params))
+        object.__setattr__(self, "seed", _plain(self.seed))
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -39,6 +42,30 @@ class Case:
     @classmethod
     def from_dict(cls, entry: Mapping[str, Any]) -> Self:
         return cls(entry["params"], entry["distribution"], entry["seed"], entry["rounding"])
+
+
+def _plain(value: object) -> object:
+    """With Python's own numbers for numpy's, since a case is written down and sent to workers."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if not isinstance(value, int | float | str | None):
+        raise UsageError(f"a case holds numbers, strings, lists and dicts, and not {value!r}")
+    return value
+
+
+class RowNames(NamedTuple):
+    """A row as records and failure files name it."""
+
+    op: str
+    source: str
+    frontend: str
+    dtype: str
+    partials: str
+    target: str
 
 
 @dataclass(frozen=True)
@@ -53,8 +80,7 @@ class Row:
 
     @property
     def id(self) -> str:
-        partials = "-half_partials" if self.partials == "float16" else ""
-        return f"{self.layer.name}-{self.frontend}-{self.dtype}{partials}-{self.target}"
+        return row_id(self.layer.name, self.frontend, self.dtype, self.partials, self.target)
 
     def values(self, case: Case) -> dict[str, Any]:
         """The plain values that a layer's functions may ask for by name."""
@@ -63,31 +89,17 @@ class Row:
     def mesh(self, case: Case) -> dict[str, int]:
         return call_with(self.layer.mesh, self.values(case))
 
-    def limits(self, tolerances: Tolerances) -> Limits:
-        return tolerances.limits(
-            op=self.layer.name, dtype=self.dtype, partials=self.partials, target=self.target
-        )
-
     def case_id(self, case: Case) -> str:
         params = "-".join(f"{name}={value}" for name, value in case.params.items())
         rounding = "stochastic" if case.rounding == "stochastic" else ""
         parts = (self.id, params.replace(" ", ""), case.distribution, rounding, f"seed={case.seed}")
         return "-".join(filter(None, parts))
 
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "op": self.layer.name,
-            "source": self.layer.source,
-            "frontend": self.frontend,
-            "dtype": self.dtype,
-            "partials": self.partials,
-            "target": self.target,
-        }
-
-    @classmethod
-    def from_dict(cls, entry: Mapping[str, Any]) -> Self:
-        layer = find_layer(entry["op"], entry["source"])
-        return cls(layer, entry["frontend"], entry["dtype"], entry["partials"], entry["target"])
+    def names(self) -> RowNames:
+        layer = self.layer
+        return RowNames(
+            layer.name, layer.source, self.frontend, self.dtype, self.partials, self.target
+        )
 
 
 def rows_of(layer: Layer, target: str) -> Iterator[Row]:

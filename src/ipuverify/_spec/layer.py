@@ -1,11 +1,11 @@
 """A layer ties a torch reference to the graphs that must agree with it."""
 
-import functools
 import importlib
 import inspect
 import os
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -14,10 +14,10 @@ from typing import Any, Self
 import torch
 
 from ipuverify._device.calling import call_with, parameters
-from ipuverify._engine import memory
 from ipuverify._errors import UsageError, require_choice
+from ipuverify._spec.free_memory import LONG, require_memory_for_module
+from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS
 from ipuverify._spec.placement import Split
-from ipuverify._targets import FRONTENDS
 
 KINDS = ("input", "variable", "weight", "gain", "bias")
 ROWS = Split("data_parallel")
@@ -114,6 +114,10 @@ class Layer:
     def __post_init__(self) -> None:
         for frontend in self.graphs:
             require_choice("a front end", frontend, (*FRONTENDS["emulator"], *FRONTENDS["torch"]))
+        for dtype in self.dtypes:
+            require_choice("a dtype", dtype, DTYPES)
+        for partials in self.partials:
+            require_choice("a partials type", partials, PARTIALS)
         if self.reference is None and not self.stages:
             raise UsageError(f"the layer {self.name!r} has neither a reference nor stages")
         object.__setattr__(self, "source", _caller())
@@ -133,14 +137,16 @@ class Layer:
         buffers keep their values, and take the row's dtype.
         """
 
-        @functools.lru_cache(maxsize=1)
-        def made(*values: tuple[str, Any]) -> torch.nn.Module:
-            if any(isinstance(value, int) and value > memory.LONG for _, value in values):
-                memory.require_for_module(lambda: call_with(module, dict(values)), name)
-            return call_with(module, dict(values)).eval()
+        latest: dict[str, torch.nn.Module] = {}
 
         def instance(values: Mapping[str, Any]) -> torch.nn.Module:
-            return made(*((key, values[key]) for key in parameters(module) if key in values))
+            given = {key: values[key] for key in parameters(module) if key in values}
+            if repr(given) not in latest:
+                if any(isinstance(value, int) and value > LONG for value in given.values()):
+                    require_memory_for_module(lambda: call_with(module, given), name)
+                latest.clear()
+                latest[repr(given)] = call_with(module, given).eval()
+            return latest[repr(given)]
 
         def operands(**values: Any) -> dict[str, Operand]:
             return {"x": call_with(token_rows, values)} | {
@@ -169,13 +175,14 @@ def _kind_of(name: str, parameter: torch.Tensor) -> str:
 
 
 def _caller() -> str:
-    """Where the layer is being defined: one of our modules, or the user's file."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals["__name__"] in (__name__, "dataclasses"):
-        frame = frame.f_back
-    scope = frame.f_globals if frame else {}
-    if scope.get("__name__", "").startswith("ipuverify._layers."):
+    """What has to be run to define the layer again: one of our modules, or the user's file."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    maker = next(f for f in frames if f.f_globals.get("__name__") not in (__name__, "dataclasses"))
+    if maker.f_globals.get("__name__", "").startswith("ipuverify._layers."):
         return "ipuverify"
+    # A helper function may make the layer for the file that is being imported.
+    imported = next((f for f in frames if f.f_code.co_name == "<module>"), maker)
+    scope = (maker if imported.f_globals.get("__name__") == "__main__" else imported).f_globals
     return Path(os.path.relpath(scope.get("__file__", "<stdin>"))).as_posix()
 
 

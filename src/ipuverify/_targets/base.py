@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,19 @@ import torch
 from ipuverify._device.worker.program import Program
 
 Tensors = Mapping[str, torch.Tensor]
+# The outputs, and the names of the inputs and weights that the graph changed.
+Results = tuple[dict[str, torch.Tensor], list[str]]
+
+
+class Identity(NamedTuple):
+    """What really runs. `engine` says it in words."""
+
+    engine: str
+    emulated: bool
+    versions: Mapping[str, str | None]
+    chip: str | None = None
+    ipus: int | None = None
+    host: str | None = None
 
 
 class Target(abc.ABC):
@@ -18,21 +31,19 @@ class Target(abc.ABC):
     scarce = False
 
     @abc.abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """What really runs, for the record: `engine` in words, `emulated`, `chip`, `versions`."""
+    def describe(self) -> Identity:
+        """What really runs, for the record."""
 
     @abc.abstractmethod
-    def run(
-        self, program: Program, inputs: Tensors, weights: Tensors, seed: int
-    ) -> tuple[dict[str, torch.Tensor], list[str]]:
+    def run(self, program: Program, inputs: Tensors, weights: Tensors, seed: int) -> Results:
         """As `Compiled.run`. Raises Unsupported to skip the case, DeviceError if it was lost."""
 
     def introduce(self) -> str:
         """What runs, as a line for the terminal."""
         about = self.describe()
-        named = {"chip": about["chip"], **about["versions"]}
+        named = {"chip": about.chip, **about.versions}
         details = ", ".join(f"{name} {value}" for name, value in named.items() if value)
-        return f"{about['engine']} ({details})"
+        return f"{about.engine} ({details})"
 
     def fits(self, replicas: int) -> bool:
         return True

@@ -8,13 +8,10 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
-
 from ipuverify._device import emulator
 from ipuverify._device.worker.program import Program, pack, unpack
-from ipuverify._errors import DeviceError, Unavailable, Unsupported, UsageError
-from ipuverify._plugin.options import OUT_OF_TIME
-from ipuverify._targets.base import Target, Tensors, to_arrays, to_tensors
+from ipuverify._errors import DeviceError, OutOfTime, Unavailable, Unsupported, UsageError
+from ipuverify._targets.base import Identity, Results, Target, Tensors, to_arrays, to_tensors
 from ipuverify._targets.lease import Lease
 from ipuverify._targets.link import Hung, Link
 from ipuverify._targets.settings import Settings
@@ -111,16 +108,15 @@ class SdkTarget(Target):
         count = f"; {facts['ipus']} IPUs on {facts['host']}" if self.name == "ipu_hw" else ""
         return super().introduce() + count
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Identity:
         facts = self.facts
         if not facts:
-            return {"engine": "no worker started", "emulated": True, "chip": None, "versions": {}}
-        described = {name: facts[name] for name in ("emulated", "chip", "versions")}
+            return Identity("no worker started", emulated=True, versions={})
+        emulated, versions = facts["emulated"], facts["versions"]
         if self.name == "emulator":
-            return described | {"engine": "CPU emulator, in a worker", "chip": None}
-        emulated = "CPU emulator, standing in for the SDK"
-        engine = emulated if facts["emulated"] else _ENGINES[self.name]
-        return described | {"engine": engine, "ipus": facts["ipus"], "host": facts["host"]}
+            return Identity("CPU emulator, in a worker", emulated, versions)
+        engine = "CPU emulator, standing in for the SDK" if emulated else _ENGINES[self.name]
+        return Identity(engine, emulated, versions, facts["chip"], facts["ipus"], facts["host"])
 
     @property
     def most_ipus(self) -> int:
@@ -140,12 +136,10 @@ class SdkTarget(Target):
         limit = "the host has" if self.most_ipus == self.facts.get("ipus") else "--max-ipus is"
         return f"needs {ipus} IPUs, and {limit} {self.most_ipus}"
 
-    def run(
-        self, program: Program, inputs: Tensors, weights: Tensors, seed: int
-    ) -> tuple[dict[str, torch.Tensor], list[str]]:
+    def run(self, program: Program, inputs: Tensors, weights: Tensors, seed: int) -> Results:
         __tracebackhide__ = True
         if self.settings.seconds_left() <= 0:
-            raise Unsupported(OUT_OF_TIME)
+            raise OutOfTime
         if max(self._losses["start"], self._losses[repr(program)]) >= _TRIES:
             raise DeviceError(f"not tried again: {self._last_loss}")
         try:
@@ -186,7 +180,7 @@ class SdkTarget(Target):
         if self._lease is None or not lease:
             return
         if not self._lease.take(ipus, self.most_ipus, in_time=lambda: settings.seconds_left() > 0):
-            raise Unsupported(OUT_OF_TIME)
+            raise OutOfTime
 
     @property
     def _patience(self) -> float:
@@ -203,7 +197,7 @@ class SdkTarget(Target):
             kind, value = self._link.ask(*request, seconds=seconds)
         except Hung:
             if settings.seconds_left() <= 0:
-                raise Unsupported(OUT_OF_TIME) from None
+                raise OutOfTime from None
             raise
         if kind == "ok":
             return value

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ipuverify._errors import UsageError
-from ipuverify._plugin.options import SDK_OPTIONS, destination
+from ipuverify._targets.options import SDK_OPTIONS, Option, destination
 
 _PROGRAMS = ("sdk-python", "emulator-python")
 _ON_SDK_HOST = ("sdk-python", "sdk-enable", "poptransformer")
@@ -47,7 +47,7 @@ class Settings:
                 parsed = [_parse(option, str(value), origin) for value in given]
                 if name in _PATHS and not (remote and name in _ON_SDK_HOST):
                     parsed = [_local_path(name, value, origin, base) for value in parsed]
-                values[name.replace("-", "_")] = tuple(parsed) if "action" in option else parsed[0]
+                values[name.replace("-", "_")] = tuple(parsed) if option.many else parsed[0]
                 break
         return cls(**values)
 
@@ -64,7 +64,7 @@ def configured_in(config: Any) -> dict[str, Any]:
 
 def _given(name: str, options: object, configured: Any) -> Iterator[tuple[list[Any], str, Path]]:
     """Each place that sets an option, strongest first: values, the name there, and its folder."""
-    key, many = destination(name), "action" in SDK_OPTIONS[name]
+    key, many = destination(name), SDK_OPTIONS[name].many
     variable = os.environ.get(key.upper(), "")
     places = (
         (getattr(options, key, None), f"--{name}", Path.cwd()),
@@ -77,9 +77,9 @@ def _given(name: str, options: object, configured: Any) -> Iterator[tuple[list[A
             yield values, origin, base
 
 
-def _parse(option: dict[str, Any], text: str, origin: str) -> Any:
+def _parse(option: Option, text: str, origin: str) -> Any:
     try:
-        return option.get("type", str)(text)
+        return option.parse(text)
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"{origin}: {error}") from None
 

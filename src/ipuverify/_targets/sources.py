@@ -9,7 +9,7 @@ from pathlib import Path
 import ipuverify
 from ipuverify._device.worker.program import Program
 from ipuverify._errors import UsageError
-from ipuverify._plugin.options import RUNS
+from ipuverify._spec.names import RUNS
 
 # Larger files are checkpoints and data sets, which builders do not import.
 LARGEST_FILE, LARGEST_FOLDER = 8 << 20, 256 << 20

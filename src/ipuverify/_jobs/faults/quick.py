@@ -9,9 +9,12 @@ from typing import Any
 import pytest
 
 from ipuverify import suites
-from ipuverify._engine.check import Check
+from ipuverify._budget import Tolerances
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import UsageError
-from ipuverify._plugin.running import Running
+from ipuverify._jobs.suites.profiles import PROFILES
+from ipuverify._jobs.suites.seeds import Seeds
+from ipuverify._jobs.suites.suite import Suite
 from ipuverify._spec.case import Case, Row
 from ipuverify._targets.base import Target
 
@@ -21,13 +24,14 @@ class QuickSuites:
 
     def __init__(self, seed: int, target: Target) -> None:
         self._target = target
+        self._suite = Suite(PROFILES["quick"], Seeds(seed), Tolerances.load())
         self._tests: list[Any] = []
         self._cases: dict[str, list[Case]] = {}
         folder = suites.__path__[0]
         arguments = [
             *("--collect-only", "--noconftest", "--import-mode=importlib", "--assert=plain"),
             *("-c", os.devnull, "--rootdir", folder, "-p", "no:cacheprovider"),
-            *(f"--ipuverify-seed={seed}", folder),
+            folder,
         ]
         with contextlib.redirect_stdout(io.StringIO()) as output:
             failed = pytest.main(arguments, plugins=[self])
@@ -36,7 +40,6 @@ class QuickSuites:
             raise UsageError(f"cannot collect the suites: {reason}")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._running = Running(session.config)
         self._tests = [item for item in session.items if not item.get_closest_marker("finding")]
 
     def checks(self, layer: str, rows: Mapping[str, str]) -> Iterator[Check]:
@@ -44,13 +47,13 @@ class QuickSuites:
         for test in self._tests:
             row: Row = test.callspec.params["verify"]
             if row.layer.name == layer and all(getattr(row, key) == rows[key] for key in rows):
-                limits = row.limits(self._running.tolerances)
+                limits = limits_for(row, self._target, self._suite.tolerances)
                 for case in self._drawn(test, row):
                     yield Check(row, case, self._target, limits)
 
     def _drawn(self, test: Any, row: Row) -> list[Case]:
         if test.nodeid not in self._cases:
-            verifier = self._running.verifier_for(test, row, self._target)
+            verifier = self._suite.verifier(row, self._target, test.function, name=test.nodeid)
             verifier.drawn = self._cases[test.nodeid] = []
             test.function(**test.callspec.params | {"verify": verifier})
         return self._cases[test.nodeid]

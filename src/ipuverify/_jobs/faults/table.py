@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ipuverify._jobs.faults.result import RULES, Trial
-from ipuverify._report.tally import table
+from ipuverify._words import table
 
 
 def detection_table(trials: Sequence[Trial]) -> Iterator[str]:

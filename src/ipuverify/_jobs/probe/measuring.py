@@ -75,9 +75,9 @@ def _run(experiment: Experiment, program: Program, target: Target, seed: int) ->
 
 def _subject(name: str, target: Target) -> Subject:
     about = target.describe()
-    versions = {key: _plain(value) for key, value in about["versions"].items() if value}
-    chip = _plain(about["chip"]) if about["chip"] else None
-    return Subject(name, about["engine"], about["emulated"], chip, versions)
+    versions = {key: _plain(value) for key, value in about.versions.items() if value}
+    chip = _plain(about.chip) if about.chip else None
+    return Subject(name, about.engine, about.emulated, chip, versions)
 
 
 def _plain(text: str) -> str:

@@ -66,4 +66,4 @@ def _status(results: Results, readings: Sequence[Reading]) -> ExitStatus:
         return ExitStatus.MISMATCH
     if Gap.LOST in results.gaps.values():
         return ExitStatus.DEVICE
-    return ExitStatus.NOTHING_COMPARED if Agreement.UNTOLD in agreements else ExitStatus.VERIFIED
+    return ExitStatus.NO_VERDICT if Agreement.UNTOLD in agreements else ExitStatus.VERIFIED

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from ipuverify._jobs.probe.calibration import Calibrated
 from ipuverify._jobs.probe.judging import Agreement, Reading, rounding, rows_target
 from ipuverify._jobs.probe.results import Results, Subject
-from ipuverify._report.tally import table
-from ipuverify._words import count
+from ipuverify._words import count, table
 
 _MARKS = {Agreement.DIFFERS: "differs", Agreement.WORSE: "FINDING"}
 _IEEE = {

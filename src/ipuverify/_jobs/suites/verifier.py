@@ -1,140 +1,181 @@
 """The `verify` fixture: runs the cases of one test and keeps their entries for the record."""
 
-import random
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
 
-from ipuverify._budget import Limits
-from ipuverify._engine.check import Check
-from ipuverify._engine.outcome import Outcome
+from ipuverify._budget import Limits, Tolerances
+from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import Mismatch, UsageError
-from ipuverify._jobs.suites.profiles import Profile
-from ipuverify._record.attempt import Entry, attempt, context, describe
+from ipuverify._jobs.suites.search import Search
+from ipuverify._jobs.suites.seeds import COMMON_CASES, COMMON_INPUTS, Seeds
+from ipuverify._record.attempt import Attempt, attempt, case_entry, context
+from ipuverify._record.entries import FAILING, CaseEntry, CaseStatus, Entry
+from ipuverify._record.waivers import Waivers
 from ipuverify._spec.case import Case, Row
-from ipuverify._spec.data import USUAL_DISTRIBUTIONS
 from ipuverify._targets.base import Target
 
 # How many more cases may be run to shrink a failure: in general, and where each is a compile.
 SHRINK_LIMIT, SCARCE_SHRINK_LIMIT = 300, 8
+# A shape that the compiler refuses makes way for another, this many times in a test.
+_SPARE_SHAPES = 2
 
 
-@dataclass(frozen=True)
-class Failure:
-    check: Check
-    entry: Entry
-    outcome: Outcome
+class Enough(BaseException):
+    """Ends a test that has had its shapes or its time. Hypothesis lets it pass."""
 
 
-@dataclass(frozen=True)
-class Crash:
-    entry: Entry
-    error: Exception
+class _Printer(Protocol):
+    def text(self, text: str) -> None: ...
 
 
 @dataclass(repr=False)
 class Verifier:
-    """Call it with a case. It raises AssertionError if a replica leaves the error budget."""
+    """Call it with a case. It raises AssertionError if a replica leaves the error budget.
+
+    Where each shape costs a compile, a test gets `shapes` of them. Each gets `inputs` sets of
+    data, and so does a pinned shape on any target.
+    """
 
     row: Row
     target: Target
-    limits: Limits
-    profile: Profile
+    tolerances: Tolerances
+    seeds: Seeds
     test: str
-    # Added to a case's seed, unless it is one that runs of all seeds have in common.
-    offset: int = 0
-    is_common: Callable[[], bool] = lambda: False
-    # Whether a case stands for itself alone, and is neither reseeded nor given more inputs.
-    fixed: bool = False
-    # Returns the reason for which a failing entry is waived, if it is.
-    waiver: Callable[[Entry], str | None] = lambda entry: None
-    entries: list[Entry] = field(default_factory=list)
+    shapes: int
+    inputs: int
+    waivers: Waivers
+    # The known defect that the test pins. Its cases are run as they stand.
+    finding: str | None = None
+    # What draws the cases, in a test of Hypothesis.
+    search: Search | None = None
     # If this is a list, cases are put in it and not run.
     drawn: list[Case] | None = None
-    # The latest failure, which is the smallest once Hypothesis has finished.
-    failure: Failure | None = None
-    _last: Entry | None = None
-    _shrunk: dict[str, Failure | Crash | None] = field(default_factory=dict)
+    # Every case up to the first failure.
+    entries: list[CaseEntry] = field(default_factory=list)
+    # The latest failure or error, which is the smallest once Hypothesis has finished.
+    failure: Attempt | None = None
+    _shrunk: dict[str, Attempt | None] = field(default_factory=dict)
+    _shapes_run: int = 0
+    _too_large: Case | None = None
 
     def __repr__(self) -> str:
         return f"verify[{self.row.id}]"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
         """Hypothesis would otherwise print every field."""
         printer.text(repr(self))
+
+    @cached_property
+    def limits(self) -> Limits:
+        return limits_for(self.row, self.target, self.tolerances)
 
     def __call__(self, case: Case, *, fixed: bool = False) -> None:
         """A `fixed` case is run as it stands, whatever the run's seed and target."""
         __tracebackhide__ = True
-        if not isinstance(case, Case):
-            raise UsageError(f"verify takes an ipuverify.Case, not a {type(case).__name__}")
-        key = self.row.case_id(case)
-        limit = SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT
-        if key in self._shrunk:
-            result = self._shrunk[key]
-        elif len(self._shrunk) > limit:
-            return
-        else:
-            variants = [case] if fixed or self.fixed else self._variants(case)
-            result = next(filter(None, map(self._run, variants)), None)
-            if result or self._shrunk:
-                self._shrunk[key] = result
-        if result is None:
-            return
-        self.failure = result if isinstance(result, Failure) else None
-        self._last = result.entry
-        if isinstance(result, Failure):
-            raise Mismatch(f"{result.entry['id']}: {result.outcome}")
-        raise result.error
+        _require_case(case)
+        if fixed or self.finding:
+            self._verify(case, [case])
+        elif self.search is None:
+            self._verify(case, self._inputs(case, self.inputs, common=COMMON_INPUTS))
+        elif self._wanted(case, self.search):
+            self._verify_one_of_many(case, common=self.search.is_common)
 
     def each(self, cases: Iterable[Case]) -> None:
         """Verifies an enumeration. Where each case is a compile, a seeded sample of it."""
         __tracebackhide__ = True
-        cases = list(cases)
-        if self.target.scarce and not self.fixed:
-            fitting = [c for c in cases if self.target.fits(self._replicas(c))] or cases
-            count = min(len(fitting), self.profile.shapes)
-            cases = random.Random(self.offset).sample(fitting, count)
-        for case in cases:
-            self(case)
+        cases = list(map(_require_case, cases))
+        if self.target.scarce and not self.finding:
+            cases = self.seeds.sample(list(filter(self._fits, cases)) or cases, self.shapes)
+        for index, case in enumerate(cases):
+            if self.finding:
+                self(case)
+            else:
+                self._verify_one_of_many(case, common=index < COMMON_CASES)
+
+    def finish(self) -> None:
+        """After a test that raised nothing. One that ran no case must not pass for verified."""
+        if self._too_large and not self.entries:
+            self.entries.append(attempt(self._check(self._too_large), self.test).entry)
+        if not self.entries:
+            status, message = CaseStatus.INCONCLUSIVE, "the test gave `verify` no case"
+            self.entries.append(case_entry(self._check(Case({})), self.test, status, message))
 
     def finished_entries(self) -> list[Entry]:
         """Every case up to the first failure, and then only the smallest failure."""
-        last = [self._last] if self._last else []
-        return [*context(self.row, self.target, self.limits), *self.entries, *last]
+        last = [self.failure.entry] if self.failure else []
+        return [*context(self.row, self.target, self.tolerances), *self.entries, *last]
 
-    def _replicas(self, case: Case) -> int:
-        return Check(self.row, case, self.target, self.limits).replicas
-
-    def _variants(self, case: Case) -> list[Case]:
-        case = case if self.is_common() else replace(case, seed=case.seed + self.offset)
+    def _wanted(self, case: Case, search: Search) -> bool:
+        """Where each shape is a compile, a search goes on until enough have fitted the devices."""
         if not self.target.scarce:
-            return [case]
-        usual = case.distribution in USUAL_DISTRIBUTIONS
-        names = USUAL_DISTRIBUTIONS if usual else (case.distribution,)
-        first = names.index(case.distribution)
-        return [
-            replace(case, distribution=names[(first + i) % len(names)], seed=case.seed + i)
-            for i in range(self.profile.inputs)
-        ]
+            return True
+        refused = sum(entry.status == CaseStatus.REFUSED for entry in self.entries)
+        if not self.failure and self._shapes_run >= self.shapes + min(refused, _SPARE_SHAPES):
+            raise Enough
+        if not self._fits(case):
+            self._too_large = self._too_large or case
+            search.pass_over()
+            return False
+        self._shapes_run += 1
+        return True
 
-    def _run(self, case: Case) -> Failure | Crash | None:
+    def _fits(self, case: Case) -> bool:
+        return self.target.fits(self._check(case).replicas)
+
+    def _check(self, case: Case) -> Check:
+        return Check(self.row, case, self.target, self.limits)
+
+    def _inputs(self, case: Case, count: int, *, common: int) -> list[Case]:
+        return self.seeds.inputs(case, count, common=common, vary_data=self.target.scarce)
+
+    def _verify_one_of_many(self, case: Case, *, common: bool) -> None:
+        __tracebackhide__ = True
+        count = self.inputs if self.target.scarce else 1
+        self._verify(case, self._inputs(case, count, common=count if common else 0))
+
+    def _verify(self, case: Case, inputs: list[Case]) -> None:
+        __tracebackhide__ = True
+        key = self.row.case_id(case)
+        if key in self._shrunk:
+            failure = self._shrunk[key]
+        elif len(self._shrunk) > (SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT):
+            return
+        else:
+            failure = self._first_failure(inputs)
+            if failure or self._shrunk:
+                self._shrunk[key] = failure
+        if failure:
+            self.failure = failure
+            raise failure.error or Mismatch(f"{failure.entry.id}: {failure.entry.message}")
+
+    def _first_failure(self, inputs: list[Case]) -> Attempt | None:
         if self.drawn is not None:
-            self.drawn.append(case)
+            self.drawn += inputs
             return None
-        check = Check(self.row, case, self.target, self.limits)
-        try:
-            entry, outcome = attempt(check, self.test)
-        except Exception as error:
-            message = f"{type(error).__name__}: {error}"
-            return Crash(
-                describe(check, self.test) | {"status": "error", "message": message}, error
-            )
-        if outcome and outcome.status == "fail":
-            reason = self.waiver(entry)
-            if reason is None:
-                return Failure(check, entry, outcome)
-            entry |= {"status": "waived", "reason": reason}
-        if self._last is None:
-            self.entries.append(entry)
+        for case in inputs:
+            tried = attempt(self._check(case), self.test)
+            entry = tried.entry
+            self.waivers.excuse(entry, self.target.describe().versions.get("sdk"))
+            if entry.status in FAILING:
+                return tried
+            if self.failure is None:
+                self.entries.append(entry)
+                if entry.out_of_time:
+                    raise Enough
+            if not self._more_data_helps(entry):
+                break
         return None
+
+    def _more_data_helps(self, entry: CaseEntry) -> bool:
+        """Not for a shape that cannot run. Off the device, only to follow how a shape rounds."""
+        if entry.status in (CaseStatus.SKIPPED, CaseStatus.REFUSED):
+            return False
+        return self.target.scarce or (entry.figures is not None and entry.figures.bound != "exact")
+
+
+def _require_case(case: object) -> Case:
+    if not isinstance(case, Case):
+        raise UsageError(f"verify takes an ipuverify.Case, not a {type(case).__name__}")
+    return case

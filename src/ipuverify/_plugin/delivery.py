@@ -1,0 +1,33 @@
+"""A test's entries ride on pytest's report as text, which xdist carries from any machine."""
+
+import base64
+from dataclasses import dataclass
+from typing import Self
+
+import pytest
+
+from ipuverify._record.entries import Entry
+from ipuverify._record.reader import decode, encode
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """`failure_file` is that of the last entry. `no_verdict` is as in a `TestEntry`."""
+
+    test: str
+    entries: list[Entry]
+    failure_file: bytes = b""
+    no_verdict: bool = False
+
+    def attach(self, report: pytest.TestReport) -> None:
+        lines = [encode(entry).decode() for entry in self.entries]
+        file = base64.b64encode(self.failure_file).decode()
+        vars(report)["ipuverify"] = [self.test, lines, file, self.no_verdict]
+
+    @classmethod
+    def of(cls, report: pytest.TestReport) -> Self | None:
+        if "ipuverify" not in vars(report):
+            return None
+        test, lines, file, no_verdict = vars(report)["ipuverify"]
+        entries = [entry for line in lines if (entry := decode(line.encode()))]
+        return cls(test, entries, base64.b64decode(file), no_verdict)

@@ -1,0 +1,104 @@
+"""The record of one pytest session, made from pytest's reports."""
+
+import pytest
+from msgspec.structs import replace
+
+from ipuverify._errors import ExitStatus, UsageError
+from ipuverify._plugin.delivery import Delivery
+from ipuverify._plugin.planning import Collected
+from ipuverify._record.entries import CaseEntry, Ending, Plan, TargetEntry, TestEntry
+from ipuverify._record.status import Standing, exit_status, standing_of_error
+from ipuverify._record.waivers import Waivers
+from ipuverify._record.writer import new_folder, start_now
+from ipuverify._report.recorder import Recorder
+from ipuverify._spec.names import row_id
+
+
+class SessionRecord:
+    def __init__(self, config: pytest.Config, collected: Collected, *, selection: bool) -> None:
+        options = config.option
+        self._waivers, self._planned = Waivers.load(options.ipuverify_waivers), set(collected.tests)
+        self._tolerances = None
+        if options.ipuverify_tolerances:
+            from ipuverify._budget import Tolerances
+
+            self._tolerances = Tolerances.load(options.ipuverify_tolerances)
+        start = replace(
+            start_now("suites", seed=options.ipuverify_seed, tests=len(collected.tests)),
+            profile=options.ipuverify_profile,
+            selection=selection,
+            like=options.ipuverify_like and str(options.ipuverify_like),
+        )
+        runs = config.rootpath / config.getini("ipuverify_runs")
+        folder = options.ipuverify_out or new_folder(runs)
+        self._recorder = Recorder(folder, start, reports=options.ipuverify_reports)
+        self._recorder.add(
+            Plan(tests=collected.tests),
+            *(TestEntry(test=name, outcome=Ending.VANISHED) for name in collected.vanished),
+        )
+        self._summary: list[str] = []
+
+    def add(self, report: pytest.TestReport) -> None:
+        """Another project's test is left out, unless it failed: the run does too, then."""
+        delivery = Delivery.of(report)
+        if delivery is None and not report.failed and report.nodeid not in self._planned:
+            return
+        delivery, sdk = delivery or Delivery(report.nodeid, []), None
+        for entry in delivery.entries:
+            if isinstance(entry, TargetEntry):
+                sdk = entry.versions.get("sdk")
+            elif isinstance(entry, CaseEntry):
+                self._waivers.observe(entry, sdk)
+                if delivery.failure_file and entry is delivery.entries[-1]:
+                    name = row_id(
+                        entry.op, entry.frontend, entry.dtype, entry.partials, entry.target
+                    )
+                    entry.replay = self._recorder.save_failure(name, delivery.failure_file)
+        test = TestEntry(
+            test=delivery.test,
+            outcome=Ending.XFAILED if _is_expected(report) else Ending(report.outcome),
+            seconds=round(report.duration, 3),
+            message=_message(report),
+            no_verdict=delivery.no_verdict,
+        )
+        self._recorder.add(*delivery.entries, test)
+
+    def finish(
+        self, *, complete: bool, interrupted: bool, misused: bool, others_failed: bool
+    ) -> ExitStatus:
+        recorder, run = self._recorder, self._recorder.run
+        if recorder.closed:  # The disk is full, and that has been said.
+            return exit_status([Standing.MISUSED])
+        found = {
+            Standing.INTERRUPTED: interrupted,
+            Standing.MISUSED: misused,
+            Standing.FAILED: others_failed,
+        }
+        unused = self._tolerances.unused({key.op for key in run.rows}) if self._tolerances else ()
+        whole = complete and not (run.start.selection or run.out_of_time)
+        try:
+            recorder.warn(
+                *(f"the tolerance row for the op {op!r} applied to no case" for op in unused)
+            )
+            recorder.warn(*self._waivers.stale(whole=whole))
+            status = recorder.finish(filter(found.get, found), complete=complete)
+        except UsageError as error:
+            self._summary = [str(error)]
+            return exit_status([standing_of_error(error)])
+        self._summary = recorder.summary()
+        return status
+
+    def summary(self) -> list[str]:
+        return self._summary
+
+
+def _is_expected(report: pytest.TestReport) -> bool:
+    return hasattr(report, "wasxfail") and report.skipped
+
+
+def _message(report: pytest.TestReport) -> str | None:
+    if hasattr(report, "wasxfail"):
+        return report.wasxfail
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return report.longreprtext or None

@@ -1,0 +1,84 @@
+"""The one rule by which every command gets its exit status.
+
+A run is verified only if everything that it set out to verify is, and something really passed.
+"""
+
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+
+from ipuverify._errors import DeviceError, ExitStatus, Unavailable, Unsupported, UsageError
+from ipuverify._record.entries import FAILING, NO_VERDICT, CaseEntry, CaseStatus
+
+
+class Standing(Enum):
+    """What became of one thing that a command set out to verify: a row, a part or a trial."""
+
+    VERIFIED = auto()
+    EXCUSED = auto()  # by a waiver, or as a known finding
+    LEFT_OUT = auto()  # the target cannot run it, or time ran out
+    NO_VERDICT = auto()
+    LOST = auto()
+    MISUSED = auto()
+    FAILED = auto()
+    INTERRUPTED = auto()
+
+
+# The gravest first.
+_STATUSES = {
+    Standing.INTERRUPTED: ExitStatus.INTERRUPTED,
+    Standing.FAILED: ExitStatus.MISMATCH,
+    Standing.MISUSED: ExitStatus.USAGE,
+    Standing.LOST: ExitStatus.DEVICE,
+    Standing.NO_VERDICT: ExitStatus.NO_VERDICT,
+    Standing.VERIFIED: ExitStatus.VERIFIED,
+}
+
+
+def exit_status(standings: Iterable[Standing]) -> ExitStatus:
+    found = set(standings)
+    gravest = (status for standing, status in _STATUSES.items() if standing in found)
+    return next(gravest, ExitStatus.NO_VERDICT)
+
+
+def standing_of_row(counts: Mapping[CaseStatus, int], *, excused: int, misuses: int) -> Standing:
+    """`excused` of the cases without a verdict have a waiver, and `misuses` errors are of usage."""
+
+    def cases(*statuses: CaseStatus) -> int:
+        return sum(counts.get(status, 0) for status in statuses)
+
+    if cases(*FAILING):
+        return Standing.FAILED if cases(*FAILING) > misuses else Standing.MISUSED
+    if cases(CaseStatus.LOST):
+        return Standing.LOST
+    tried = cases(*CaseStatus) - cases(CaseStatus.SKIPPED, CaseStatus.REFUSED)
+    if not tried:
+        return Standing.NO_VERDICT if cases(CaseStatus.REFUSED) else Standing.LEFT_OUT
+    if 2 * (cases(*NO_VERDICT) - excused) > tried:
+        return Standing.NO_VERDICT
+    passed = cases(CaseStatus.PASS, CaseStatus.FIXED)
+    return Standing.VERIFIED if 2 * passed >= tried else Standing.EXCUSED
+
+
+def standing_of_case(case: CaseEntry) -> Standing:
+    """For a case that stands alone, as a replayed one does."""
+    excused = case.status in NO_VERDICT and case.reason is not None
+    return standing_of_row({case.status: 1}, excused=excused, misuses=case.misuse)
+
+
+def standing_of_error(error: BaseException) -> Standing:
+    """For a command that an exception ended. A full disk or memory counts as bad usage."""
+    kinds: dict[type[BaseException], Standing] = {
+        KeyboardInterrupt: Standing.INTERRUPTED,
+        Unavailable: Standing.NO_VERDICT,
+        Unsupported: Standing.LEFT_OUT,
+        DeviceError: Standing.LOST,
+        UsageError: Standing.MISUSED,
+        OSError: Standing.MISUSED,
+        MemoryError: Standing.MISUSED,
+    }
+    return next((each for kind, each in kinds.items() if isinstance(error, kind)), Standing.FAILED)
+
+
+def standing_of_status(status: int) -> Standing:
+    """For a status that a record holds."""
+    return next((each for each, known in _STATUSES.items() if known == status), Standing.FAILED)
