@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ipuverify._budget.arithmetic import Arithmetic, stepped
 from ipuverify._budget.calls import Call, tensors_among
-from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import FLOAT, HALF, casts_exactly
+from ipuverify._budget.history import History
 from ipuverify._budget.rules import EXACT, RULES
 from ipuverify._budget.rules.reductions import CONTRACTIONS
 from ipuverify._budget.rules.selection import cast

@@ -1,275 +1,275 @@
-"""The primitives from which every rule is built: a rounding, a sum, a product, a function."""
+"""The primitives from which every rule is built: a sum of two, a product, a function."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from ipuverify._budget import noise
-from ipuverify._budget.estimate import Estimate, History, fewest_samples, linear, total
+from ipuverify._budget import overflow
+from ipuverify._budget.allowance import allowance
+from ipuverify._budget.blocks import by_rows
+from ipuverify._budget.estimate import (
+    Chain,
+    Estimate,
+    greatest,
+    linear,
+    sloped,
+    total,
+    unless_zero,
+    with_errors,
+)
 from ipuverify._budget.formats import FLOAT, HALF, Array, Format
 from ipuverify._budget.lowering import Lowering
-from ipuverify._budget.tolerances import Limits
+from ipuverify._budget.rounding import Addend, Rounding
+from ipuverify._budget.summation import between_shards
+
+Operand = Estimate | float
 
 # The error of float32 exp, log, tanh and the like, in unit roundoffs. numpy documents up to 3.8
 # ULP for its vector kernels; the rounding of the result is counted besides.
 _LIBRARY_ERROR = 6.0
-# A value this close to the largest number can be carried past it by its own error.
-_NEARLY = 0.97
+# The product of two normal errors has heavy tails: it passes 18 of its deviations as rarely as a
+# normal error passes 6. This is the square of that ratio.
+HEAVY_TAILS = 9
+# How many elements of a factor are looked at. A prime, so that the stride changes column.
+_LOOK = 251
+# A factor is near a power of two within this many roundoffs, and this share of such factors shows.
+_NEAR_A_POWER, _SHARE_THAT_LEANS = 4, 0.2
+# In unit roundoffs: the mean of round(x (1 - u)) / (x (1 - u)) - 1 over all mantissas.
+_SHRINKAGE = 0.44
+# An element of unknown size is taken to be under this share of the format's lowest number.
+_UNDER_A_MASK = 1 / 64
+# Two operands of a step may both be off, so one alone is moved by more than its usual reach.
+_JOINT_REACH = 8
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Arithmetic(Rounding):
     """Computes on estimates, storing each result in `format` and noting it in `history`."""
 
-    format: Format
-    lowering: Lowering
-    limits: Limits
-    history: History
-
-    def to(self, format: Format) -> "Arithmetic":
-        return replace(self, format=format)
-
-    @property
-    def wide(self) -> "Arithmetic":
-        """That of accumulators: float32 at least."""
-        return self if self.format.digits >= FLOAT.digits else self.to(FLOAT)
-
-    @property
-    def stochastic(self) -> bool:
-        return self.lowering.rounding == "stochastic" and self.format.digits < FLOAT.digits
-
-    def rounding(self, size: Array) -> Array:
-        """The variance from rounding a value of this size."""
-        return np.square(self.format.ulp(size)) * ((1 + self.stochastic) / 12)
-
-    def roundings(self, squares: Array, count: Any = 0) -> Array:
-        """The variance from rounding values whose squares sum to `squares`, whatever their
-        mantissas. `count` of them may be subnormal.
-        """
-        variance = squares * (self.format.unit**2 * (1 + self.stochastic) / 3)
-        if count:
-            step = self.format.smallest_normal * 2 if self.format.flushes else self.format.tiny
-            variance = variance + (squares > 0) * (count * step**2 * (1 + self.stochastic) / 12)
-        return variance
-
-    def may_reach(self, magnitudes: Any) -> None:
-        """Notes what some correct lowering may have to store."""
-        peak = _finite_peak(np.asarray(magnitudes))
-        if peak > _NEARLY * self.format.largest:
-            self.history.may_overflow = self.format, peak
-
-    def disturbed(self, x: Estimate, variance: Array, key: Array | None = None) -> Estimate:
-        """Adds a new random error, which elements with the same `key` share."""
-        count = min(fewest_samples(x, default=noise.MOST), noise.affordable(x.value))
-        samples = noise.draw(x.value if key is None else key, variance, count, self.stochastic)
-        if x.samples is not None:
-            samples = samples + x.samples[:count]
-        return Estimate(x.value, total(x.variance, variance), samples, x.bound)
-
-    def round(
-        self,
-        x: Estimate,
-        steps: Array | None = None,
-        addend: Any = None,
-        even: bool = False,
-        alike: Array | None = None,
-    ) -> Estimate:
-        """Stores `x`.
-
-        Args:
-            steps: the variance of the op's inner roundings.
-            addend: the value and variance of what was added to a larger stored number to give `x`.
-            even: whether nothing suggests that `x` favours one side of the format's numbers.
-            alike: where it is not zero, elements with the same number round alike.
-        """
-        format, size = self.format, np.abs(x.value)
-        finite = self._note_range(size, x, steps)
-        ulp = format.ulp(size)
-        variance = np.square(ulp) * ((1 + self.stochastic) / 12)
-        if x.exact and steps is None:
-            # Here the error is known, and ties make it larger than on average.
-            lost = np.abs(format.nearest(size) - size)
-            if format.flushes:
-                lost = np.where(size < format.smallest_normal, size, lost)
-            if not (lost > 0).any() and not self.history.overflow:
-                return x
-            known = lost * (ulp - lost if self.stochastic else lost)
-            variance = np.maximum(variance, known) * (lost > 0)
-        elif addend is not None and not self.stochastic:
-            variance = np.minimum(variance, np.square(addend[0]) + addend[1])
-        if addend is not None and not self.stochastic:
-            # The error follows from the addend alone, so that a bias moves a whole column.
-            key = np.rint(8 * addend[0] / ulp)
-            key = np.where(key == 0, addend[0], key)
-        else:
-            # Values within a sixteenth of an ULP round alike.
-            key = (np.floor(size / ulp * 16) + 0.5) * np.copysign(ulp, x.value)
-        if alike is not None:
-            key = np.where(alike == 0, key, alike)
-        variance, bound = total(variance, steps), None
-        underflows = size < (format.smallest_normal if format.flushes else format.tiny)
-        if underflows.any():
-            variance = variance * ((size > 0) | (total(x.variance, steps, default=0) != 0))
-            bound = self._underflow(size, underflows & (size > 0))
-            if format.flushes:
-                variance = variance + np.square(size * underflows)
-        if size.size > 8 and (steps is not None if x.variance is None else _sharp(x.variance, ulp)):
-            bound = total(bound, self._in_step(size, ulp))
-        self.history.unit = max(self.history.unit, format.unit / (1 + even))
-        self.history.computed = True
-        out = self.disturbed(x, variance, key).loosened(bound)
-        if finite:
-            return out
-        value, *errors = out.filled(fewest_samples(out))
-        return Estimate.trimmed(value, *(np.where(np.isfinite(value), e, 0) for e in errors))
-
-    def _in_step(self, size: Array, ulp: Array) -> Array | None:
-        """The known errors of values that keep to one place between stored numbers, in a row or
-        all together. A ramp's may, and so does a stored row that is scaled by almost one.
-        """
-        lost = self.format.nearest(size) - size
-        errors = lost / ulp
-        sums = errors.sum(-1, keepdims=True), np.square(errors).sum(-1, keepdims=True)
-
-        def uneven(first: Array, second: Array, count: int) -> Array:
-            """Five standard deviations from what uniform errors would give."""
-            return (np.abs(first) > 5 * (count / 12) ** 0.5) | (
-                second > count / 12 + 5 * (count / 180) ** 0.5
-            )
-
-        rows = uneven(*sums, size.shape[-1])
-        others = size.size - size.shape[-1] * np.count_nonzero(rows)
-        rows = rows | uneven(sums[0].sum(where=~rows), sums[1].sum(where=~rows), int(others))
-        return np.abs(lost) * rows if rows.any() else None
-
-    def _note_range(self, size: Array, x: Estimate, steps: Array | None) -> bool:
-        """Returns whether all of `size` is finite."""
-        peak = float(size.max(initial=0))
-        finite = bool(np.isfinite(peak))
-        if not finite:
-            peak = _finite_peak(size)
-        if self.format == HALF:
-            self.history.half_peak = max(self.history.half_peak, peak)
-            if not finite and self.lowering.arithmetic == "ipu" and np.isinf(size).any():
-                self.history.may_overflow = HALF, np.inf
-        if peak > self.format.largest / 2:
-            furthest = _finite_peak(size + x.reach() + 6 * np.sqrt(total(steps, 0)))
-            if self.format.nearest(np.float64(furthest)) > self.format.largest:
-                self.history.may_overflow = self.format, furthest
-            if self.format.nearest(np.float64(peak)) > self.format.largest:
-                self.history.overflow = self.history.overflow or (self.format, peak)
-        return finite
-
-    @staticmethod
-    def _underflow(size: Array, lost: Array) -> Array | None:
-        """Values that vanish all err towards zero. It takes a good part of a row to show that."""
-        columns = size.shape[-1] if size.ndim else 1
-        enough = max(1, min(columns, size.size // columns) // 4)
-        return size * lost if np.count_nonzero(lost) >= enough else None
-
-    def operand(self, x: Any) -> Estimate:
-        """A number in the formula may be held in the storage format, or in a wider one."""
-        if isinstance(x, Estimate):
-            return x
-        value = np.asarray(x, np.float64)
-        error = np.abs(self.format.nearest(value) - value)
-        return Estimate(value, bound=error if error > 0 else None)
-
-    def add(self, a: Any, b: Any, sign: int = 1) -> Estimate:
+    def add(self, a: Operand, b: Operand, sign: int = 1) -> Estimate:
         a, b = self.operand(a), self.operand(b)
+        terms = _chained(a, b, sign, self.lowering)
+        steps = reordered = None
+        if terms is not None and len(terms) > 2:
+            allowed = sum(x.chain.variance for x in (a, b) if x.chain)
+            reordered = chain_in_any_order(self, terms, allowed)
+        for summed, bias in ((a, b), (b, a)):
+            if summed.hops and len(bias.shape) < len(summed.shape):
+                steps = bias_on_one_shard(self, bias.value, summed.hops)
+        out = self._add(a, b, sign, total(steps, reordered))
+        if terms is None or out.exact:
+            return out
+        earlier = (x.chain.variance for x in (a, b) if x.chain)
+        chain = Chain(terms, total(self.rounding(out.value), reordered, *earlier))
+        return Estimate(out.value, *out.errors, chain=chain)
+
+    @by_rows
+    def _add(self, a: Estimate, b: Estimate, sign: int, steps: Array | None) -> Estimate:
         right = b.value if sign > 0 else -b.value
         out = linear(a.value + right, (None, a), (None if sign > 0 else sign, b))
-        steps = None
-        for summed, bias in ((a, b), (b, a)):
-            # A bias may go onto one shard, and then every addition between shards rounds it.
-            if summed.hops and len(bias.shape) < len(summed.shape):
-                steps = summed.hops * self.roundings(np.square(bias.value))
         left_is_smaller = np.abs(a.value) < np.abs(right)
-        spreads = [np.square(x.reach(1)) if not x.exact else 0.0 for x in (a, b)]
-        addend = np.where(left_is_smaller, a.value, right), np.where(left_is_smaller, *spreads)
-        return self.round(out, steps, addend)
+        spreads = [0.0 if x.exact else np.square(x.reach(1)) for x in (a, b)]
+        addend = Addend(
+            np.where(left_is_smaller, a.value, right), np.where(left_is_smaller, *spreads)
+        )
+        stored = self.round(out, steps, addend)
+        if sign > 0 and a.exact != b.exact:
+            return _under_a_mask(self.format, stored, a.value if a.exact else b.value)
+        return stored
 
-    def sub(self, a: Any, b: Any) -> Estimate:
+    def sub(self, a: Operand, b: Operand) -> Estimate:
         return self.add(a, b, -1)
 
-    def mul(self, a: Any, b: Any) -> Estimate:
+    def mul(self, a: Operand, b: Operand) -> Estimate:
         a, b = self.operand(a), self.operand(b)
-        out, both = linear(a.value * b.value, (b.value, a), (a.value, b)), None
-        if a.variance is not None and b.variance is not None:
-            # The product of the two errors matters near zero, and has heavy tails.
-            both = 9 * a.variance * b.variance
-        if a.bound is not None or b.bound is not None:
-            out = out.loosened(a.reach(1) * b.reach(1) if not (a.exact or b.exact) else None)
-        # A factor near a power of two leaves every product on the same side of a stored number.
-        unit, even = self.format.unit, True
-        for factor in (a.value, b.value):
-            mantissas = np.abs(np.frexp(factor.flat[:: 1 + factor.size // 251])[0])
-            near = (np.minimum(mantissas - 0.5, 1 - mantissas) < 4 * unit) & (mantissas > 0)
-            even = even and 5 * np.count_nonzero(near) <= near.size
-            # The number just below one is the worst, and shrinks products by 0.44 roundoffs.
-            if 2 * np.count_nonzero(mantissas == 1 - unit) > mantissas.size:
-                out = out.loosened(0.44 * unit * np.abs(out.value))
-        return self.round(out, both, even=even)
+        mantissas = [np.abs(np.frexp(x.value.flat[:: 1 + x.size // _LOOK])[0]) for x in (a, b)]
+        leans = any(factor_near_a_power_of_two(self.format, each) for each in mantissas)
+        shrinkage = sum(factor_just_below_one(self.format, each) or 0 for each in mantissas)
+        return self._mul(a, b, leans, shrinkage)
 
-    def div(self, a: Any, b: Any) -> Estimate:
-        """Also as a product with the reciprocal, in float32 or as a constant."""
+    @by_rows
+    def _mul(self, a: Estimate, b: Estimate, leans: bool, shrinkage: float) -> Estimate:
+        out = linear(a.value * b.value, (b.value, a), (a.value, b))
+        if shrinkage:
+            out = out.loosened(shrinkage * np.abs(out.value))
+        return self.round(out, product_of_errors(a, b), leans=leans)
+
+    @by_rows
+    def div(self, a: Operand, b: Operand) -> Estimate:
         if not isinstance(b, Estimate):
-            inverse = self.operand(1 / np.float64(b))
-            error = np.maximum(inverse.reach(), self.operand(b).reach() * np.square(inverse.value))
-            return self.mul(a, Estimate(inverse.value, bound=error if error > 0 else None))
-        a = self.operand(a)
-        inverse = through(np.reciprocal, b, pole=True)
-        if self.format.digits >= FLOAT.digits:
-            inverse = self.to(self.format.unbounded).round(inverse)
-        return self.round(linear(a.value / b.value, (inverse.value, a), (a.value, inverse)))
+            inverse = self.operand(float(1 / np.float64(b)))
+            error = greatest(inverse.bound, sloped(self.operand(b), inverse.value**2, 0).bound)
+            return self.mul(a, Estimate(inverse.value, bound=error))
+        a, inverse = self.operand(a), self.through_pole(np.reciprocal, b)
+        out = linear(a.value / b.value, (inverse.value, a), (a.value, inverse))
+        return self.round(self.disturbed(out, stored_reciprocal(self, a, inverse), inverse.value))
 
-    def function(self, y: Estimate, steps: Array | None = None, **how: Any) -> Estimate:
+    def through_pole(self, function: Callable[[Array], Array], x: Estimate) -> Estimate:
+        """As `through`, for a function that is infinite at zero and so unknown within its reach.
+
+        One kernel may really land on the pole. A deep budget that reaches it is merely too wide,
+        and excuses no NaN.
+        """
+        y = through(function, x)
+        if x.exact:
+            return y
+        near = ~(x.reach() <= np.abs(x.value)) & ~np.isnan(x.value)
+        if not near.any():
+            return y
+        y = Estimate.select(near, Estimate(y.value, overflow=y.overflow), y).unknown_where(near)
+        return y if self.deep else overflow.possible(y, near & ~x.unknown)
+
+    def function(
+        self,
+        y: Estimate,
+        steps: Array | None = None,
+        leans: bool = True,
+        alike: Array | None = None,
+    ) -> Estimate:
         """Stores the result of an elementary function.
 
         `steps` is the sum of squares of what a lowering in several steps rounds on the way,
         each weighted by its effect on the result.
         """
-        error = self.limits.function_error
-        if self.format.digits >= FLOAT.digits:
-            error = max(error, _LIBRARY_ERROR)
-        if error:
-            size = np.abs(y.value) if steps is None else np.maximum(np.abs(y.value), steps**0.5)
-            y = y.loosened(error * self.format.unit * size)
-        return self.round(y, None if steps is None else self.roundings(steps), **how)
+        y = y.loosened(library_error(self, y.value, steps))
+        variance = None if steps is None else self.roundings(steps)
+        return self.round(y, variance, leans=leans, alike=alike)
 
 
-def _sharp(variance: Array, ulp: Array) -> bool:
-    """Whether most values are known far better than the format can store them."""
-    step = 1 + ulp.size // 61
-    fine = 256 * variance.flat[::step] < np.square(ulp.flat[::step])
-    return bool(2 * np.count_nonzero(fine) > fine.size)
+def _under_a_mask(format: Format, x: Estimate, mask: Array) -> Estimate:
+    """The format's lowest number hides what is added to it, even an unknown element."""
+    masked = mask == -format.largest
+    if not masked.any():
+        return x
+    if format != HALF:
+        # The mask is so low that it absorbs a score whole, and float64 does the same.
+        absorbed = masked & (x.value == mask)
+        return Estimate.select(absorbed, Estimate(x.value, overflow=x.overflow), x)
+    lost = masked & x.unknown
+    if not lost.any():
+        return x
+    hidden = Estimate(x.value, bound=np.asarray(_UNDER_A_MASK * format.largest))
+    return Estimate.select(lost, hidden.with_overflow(x.overflow), x)
 
 
-def _finite_peak(size: Array) -> float:
-    return float(size.max(initial=0, where=np.isfinite(size)))
+def _chained(a: Estimate, b: Estimate, sign: int, lowering: Lowering) -> tuple[Array, ...] | None:
+    """The terms of a + b, if that many may lie on different shards."""
+    most = max(lowering.splits(sys.maxsize), default=1)
+    if most < 3 or a.shape != b.shape:
+        return None
+    left, right = (x.chain.terms if x.chain else (x.value,) for x in (a, b))
+    if len(left) + len(right) > most:
+        return None
+    return left + (right if sign > 0 else tuple(-term for term in right))
 
 
-def through(function: Callable[..., Array], *operands: Estimate, pole: bool = False) -> Estimate:
-    """A continuous function, unrounded. Its slope is the steeper secant over an operand's reach,
-    which holds at kinks and flat points too. With `pole`, nothing is known that close to zero.
+@allowance
+def chain_in_any_order(ar: Rounding, terms: tuple[Array, ...], allowed: Array | float) -> Array:
+    """variance = that of `between_shards`, less what the chain's own order was allowed
+
+    A reference may spell a sum over shards as a + b + c, and a collective takes another order.
+    """
+    pieces = np.stack(terms)
+    return np.maximum(between_shards(ar, pieces, pieces.sum(0), stored=False).variance - allowed, 0)
+
+
+@allowance
+def bias_on_one_shard(ar: Rounding, bias: Array, hops: int) -> Array:
+    """variance = one rounding of the bias for each addition between shards
+
+    A bias may go onto one shard before the shards are added.
+    """
+    return hops * ar.roundings(np.square(bias))
+
+
+@allowance
+def product_of_errors(a: Estimate, b: Estimate) -> Array | None:
+    """variance = 9 (deviation + bound of a)^2 (deviation + bound of b)^2
+
+    Where both factors are near zero, so are both slopes, and this is all the error there is.
+    """
+    if a.exact or b.exact:
+        return None
+    squares = (x.variance if x.bound is None else np.square(x.reach(1)) for x in (a, b))
+    left, right = (0.0 if each is None else each for each in squares)
+    return np.where((left == 0) | (right == 0), 0, HEAVY_TAILS * left * right)
+
+
+@allowance
+def factor_near_a_power_of_two(format: Format, mantissas: Array) -> bool:
+    """The product gets all of `roundoff_bias`, and not half, if a fifth of the factors are such
+
+    Such a factor leaves every product on the same side of a stored number.
+    """
+    distance = np.minimum(mantissas - 0.5, 1 - mantissas)
+    near = (distance < _NEAR_A_POWER * format.unit) & (mantissas > 0)
+    return bool(np.count_nonzero(near) > _SHARE_THAT_LEANS * near.size)
+
+
+@allowance
+def factor_just_below_one(format: Format, mantissas: Array) -> float | None:
+    """bound = 0.44 u |product|, if most factors have the mantissa 1 - u
+
+    That factor leans furthest, and a later, wider sum keeps its bias.
+    """
+    most = 2 * np.count_nonzero(mantissas == 1 - format.unit) > mantissas.size
+    return _SHRINKAGE * format.unit if most else None
+
+
+@allowance
+def stored_reciprocal(ar: Rounding, a: Estimate, inverse: Estimate) -> Array | None:
+    """variance = a^2 times one rounding of 1 / b, in float32 and float64
+
+    A kernel may multiply by the reciprocal. A 16-bit one keeps that in float32.
+    """
+    if ar.format.digits < FLOAT.digits:
+        return None
+    return np.square(a.value) * ar.to(ar.format.unbounded).rounding(inverse.value)
+
+
+@allowance
+def library_error(ar: Rounding, y: Array, steps: Array | None) -> Array | None:
+    """bound = `function_error` roundoffs of the result or of its steps, and 6 at least in float32
+
+    A library's exp, log or tanh is not correctly rounded.
+    """
+    error = ar.limits.function_error
+    if ar.format.digits >= FLOAT.digits:
+        error = max(error, _LIBRARY_ERROR)
+    if not error:
+        return None
+    size = np.abs(y) if steps is None else np.maximum(np.abs(y), np.sqrt(steps))
+    return error * ar.format.unit * size
+
+
+def through(function: Callable[..., Array], *operands: Estimate) -> Estimate:
+    """A continuous function, unrounded.
+
+    Its slope is the steeper secant over an operand's reach, which holds at kinks and flat points
+    too. Draws stand for the usual error and not the largest, and take the mean of both secants.
     """
     values = [x.value for x in operands]
     value, terms = np.asarray(function(*values)), []
     for i, x in enumerate(operands):
-        if x.exact:
+        if x.variance is None and x.bound is None:
             continue
         reach = x.reach()
         up, down = (
             function(*values[:i], end, *values[i + 1 :])
             for end in (x.value + reach, x.value - reach)
         )
-        slope = np.copysign(np.fmax(np.abs(up - value), np.abs(value - down)), up - down) / reach
-        if not reach.all():
-            slope = np.where(reach == 0, 0, slope)
-        terms.append((np.where(reach > np.abs(x.value), np.inf, slope) if pole else slope, x))
-    return linear(value, *terms)
+        rise, fall = np.abs(up - value), np.abs(value - down)
+        per = np.copysign(1 / reach, up - down)
+        steeper = np.fmax(rise, fall)
+        slope, mean = steeper * per, (steeper + np.fmin(rise, fall)) * (per / 2)
+        if not reach.min(initial=np.inf) > 0 or not reach.max(initial=0) < np.inf:
+            # An unknown operand gives an unknown result, unless the function is flat throughout.
+            slope = np.where(reach == 0, 0, np.where(reach < np.inf, slope, steeper != 0))
+            mean = np.where((reach > 0) & (reach < np.inf), mean, 0)
+        terms.append(sloped(x.with_overflow(None), slope, value.ndim, mean))
+    return with_errors(value, *terms).with_overflow(overflow.through(function, value, operands))
 
 
 def stepped(function: Callable[..., Array], *operands: Estimate) -> Estimate:
@@ -278,8 +278,11 @@ def stepped(function: Callable[..., Array], *operands: Estimate) -> Estimate:
     value = np.asarray(function(*values), np.float64)
     jump = np.zeros(value.shape)
     for i, x in enumerate(operands):
-        # Two operands may both be off, so one alone is moved further than its reach.
-        for shift in () if x.exact else (x.reach(8), -x.reach(8)):
+        if x.exact:
+            continue
+        reach = np.where(x.unknown, np.inf, x.reach(_JOINT_REACH))
+        for shift in (reach, -reach):
             moved = function(*values[:i], x.value + shift, *values[i + 1 :])
             jump = np.fmax(jump, np.abs(moved - value))
-    return Estimate(value, bound=jump if jump.any() else None)
+    runs = overflow.through(function, value, operands)
+    return Estimate(value, bound=unless_zero(jump), overflow=runs)

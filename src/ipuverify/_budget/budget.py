@@ -2,13 +2,28 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 import torch
 
-from ipuverify._budget.estimate import Estimate, History, total
+from ipuverify._budget import depth
+from ipuverify._budget.allowance import allowance
+from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import Array
+from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.tolerances import Limits
+
+# The chance of a false alarm that each check is given. Six of them make less than one in 10^7.
+FALSE_ALARM = 1.5e-8
+# Student's t with 32 degrees of freedom goes this much further than a normal error, as rarely.
+_STUDENT_TAILS = 1.7
+
+
+def sigmas(count: int) -> float:
+    """What the largest of `count` normal errors stays under."""
+    return -NormalDist().inv_cdf(FALSE_ALARM / 2 / max(count, 1))
 
 
 @dataclass(frozen=True)
@@ -33,22 +48,60 @@ class Budget:
         """The systematic error that each element may have besides."""
         return torch.from_numpy(np.array(self.systematic))
 
+    @property
+    def overflowing(self) -> torch.Tensor:
+        """Which elements an overflow reaches, or may reach."""
+        runs = self.estimate.overflow
+        mask = np.zeros(self.estimate.shape, bool) if runs is None else runs.any(0)
+        return torch.from_numpy(np.array(mask))
+
+    def allowed(self, limits: Limits) -> torch.Tensor:
+        """How far each element may be from `value`, overflow aside."""
+        return self.deviations(limits) * self.sigma + self.bound
+
+    def deviations(self, limits: Limits) -> float:
+        """How many times its `sigma` an element may be off."""
+        tails = uncertain_deviation(self.history) or 1
+        return limits.element * sigmas(self.estimate.size) * tails
+
     @cached_property
     def systematic(self) -> Array:
-        bound = total(self.estimate.bound, default=np.zeros(self.estimate.shape))
-        return np.where(np.isnan(bound), np.inf, bound)
+        bound = self.estimate.bound
+        if bound is None:
+            return np.broadcast_to(0.0, self.estimate.shape)
+        return np.where(np.isnan(bound), np.inf, bound) if np.isnan(bound.sum()) else bound
 
     @cached_property
     def spread(self) -> Array:
-        """The standard deviation, raised where the samples show errors that add up."""
         variance, samples = self.estimate.variance, self.estimate.samples
         if variance is None or samples is None:
-            return np.zeros(self.estimate.shape)
+            return np.broadcast_to(0.0, self.estimate.shape)
         with np.errstate(all="ignore"):
-            sampled = np.einsum("i...,i...->...", samples, samples, dtype=np.float64)
-            # One element's few samples are noisy, so they count in full only on average.
-            variance = np.fmax(variance, sampled / (len(samples) + 2)) + 0 * variance
-            ratio = sampled / len(samples) / variance
-            known = np.isfinite(ratio)
-            average = ratio.sum(where=known) / max(1, np.count_nonzero(known))
-            return np.where(np.isnan(variance), np.inf, np.sqrt(variance * max(1, average)))
+            raised = errors_that_add_up(variance, samples)
+            spread = np.asarray(np.sqrt(variance if raised is None else raised))
+        spread[np.isnan(variance)] = np.inf
+        return spread
+
+
+@allowance
+def errors_that_add_up(variance: Array, samples: Array) -> Array:
+    """variance >= the mean square of the draws
+
+    The variance takes errors to be independent. One element's few draws are noisy, so they count
+    as if two more had been zero, and in full only on average over all elements.
+    """
+    count, drawn = len(samples), np.asarray(depth.mean_square(samples))
+    raised = np.fmax(variance, drawn * (count / (count + 2)))
+    drawn /= raised
+    known = np.isfinite(drawn)
+    raised *= max(1, drawn.sum(where=known) / max(1, int(np.count_nonzero(known))))
+    return raised
+
+
+@allowance
+def uncertain_deviation(history: History) -> float | None:
+    """An element's limit is 1.7 times as wide, in a deep budget
+
+    Its deviation rests on a few draws, so error over deviation has the tails of Student's t.
+    """
+    return _STUDENT_TAILS if history.deep else None

@@ -1,37 +1,28 @@
 """A tensor's exact value, with the error that rounding may have put on it."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
 
-from ipuverify._budget.formats import Array, Format, as_float64
+from ipuverify._budget.formats import Array, as_float64
+
+# How many standard deviations count as within reach. One normal error in 500 million goes further.
+REACH = 6.0
+# Where operands have different numbers of draws, the fewer are repeated up to this many.
+ENOUGH_DRAWS = 16
+
+Slope = Array | float | None
 
 
-@dataclass
-class History:
-    """What happened on the way to a tensor."""
+class Chain(NamedTuple):
+    """The terms of a sum that is spelt a + b + c, and what its inner additions were allowed."""
 
-    unit: float = 0.0  # the coarsest unit roundoff, halved for a rounding with no sign of bias
-    half_peak: float = 0.0  # the largest magnitude stored in float16
-    overflow: tuple[Format, float] | None = None  # a value that does not fit its format
-    may_overflow: tuple[Format, float] | None = None  # one that may not, in some order of a sum
-    reduction: int = 0  # the longest
-    worst_case: bool = False  # whether repeated operands called for a worst-case bound
-    cast: Format | None = None  # the format of a cast of exact data
-    computed: bool = False  # whether anything but that cast may have rounded
-
-    def absorb(self, other: "History") -> None:
-        self.unit, self.half_peak = max(self.unit, other.unit), max(self.half_peak, other.half_peak)
-        self.overflow = self.overflow or other.overflow
-        self.may_overflow = self.may_overflow or other.may_overflow
-        self.reduction = max(self.reduction, other.reduction)
-        self.worst_case |= other.worst_case
-        self.computed |= other.computed or len({self.cast, other.cast} - {None}) > 1
-        self.cast = self.cast or other.cast
+    terms: tuple[Array, ...]
+    variance: Array | float
 
 
 class Estimate:
@@ -41,33 +32,33 @@ class Estimate:
         value: float64.
         variance: of the random error, if all roundings were independent.
         samples: [count, *shape] float32 draws of the same error, carried through the same ops.
-            They show what `variance` cannot: errors that elements share, and that add up.
+            They show what `variance` cannot: errors that elements share, and that add up or cancel.
         bound: on the systematic error, such as a rounded constant's.
-        overflow: [2, *shape], how far overflow moves each element, and zero where it does not:
-            first if what cannot fit is clamped, then if all that may not fit becomes infinite.
+        overflow: [2, *shape], how far overflow moves each element: see the module `overflow`.
         stored: the tensor that an exact estimate was made from.
         hops: how many additions between shards made it, if it comes straight from a contraction.
+        chain: its terms, if it comes straight from additions that shards may reorder.
     """
 
     def __init__(
         self,
-        value: Any,
+        value: Array | torch.Tensor | float,
         variance: Array | None = None,
         samples: Array | None = None,
         bound: Array | None = None,
-        hops: int = 0,
         overflow: Array | None = None,
+        *,
+        hops: int = 0,
+        chain: Chain | None = None,
     ) -> None:
         self._value = value if isinstance(value, torch.Tensor) else np.asarray(value)
         self.shape: tuple[int, ...] = tuple(self._value.shape)
-        self.variance, self.bound = self._filled(variance), self._filled(bound)
+        self.variance = None if variance is None else _broadcast(variance, self.shape)
         self.samples = None if samples is None else _broadcast(samples, (len(samples), *self.shape))
+        self.bound = None if bound is None else _broadcast(bound, self.shape)
         self.overflow = None if overflow is None else _broadcast(overflow, (2, *self.shape))
-        self.hops = hops
         self.stored = value if isinstance(value, torch.Tensor) else None
-
-    def _filled(self, part: Array | None) -> Array | None:
-        return None if part is None else _broadcast(np.asarray(part), self.shape)
+        self.hops, self.chain = hops, chain
 
     @property
     def value(self) -> Array:
@@ -77,15 +68,25 @@ class Estimate:
         return self._value
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def errors(self) -> tuple[Array | None, Array | None, Array | None, Array | None]:
+        """The parts of the error, in the order that the constructor takes them."""
+        return self.variance, self.samples, self.bound, self.overflow
+
+    @property
     def exact(self) -> bool:
         return self.variance is None and self.bound is None and self.overflow is None
 
-    def reach(self, sigmas: float = 6.0) -> Array:
-        """How far from `value` a correct result can be."""
-        spread = None if self.variance is None else sigmas * np.sqrt(self.variance)
-        return total(spread, self.bound, default=np.zeros(self.shape))
+    def reach(self, sigmas: float = REACH) -> Array:
+        """How far from `value` a correct result can be, overflow aside."""
+        if self.variance is None:
+            return np.zeros(self.shape) if self.bound is None else self.bound
+        return total(sigmas * np.sqrt(self.variance), self.bound)
 
-    def span(self, sigmas: float = 6.0) -> tuple[Array, Array]:
+    def span(self, sigmas: float = REACH) -> tuple[Array, Array]:
         """The lowest and the highest that a correct result can be, overflow included."""
         reach = self.reach(sigmas)
         low, high = self.value - reach, self.value + reach
@@ -100,30 +101,58 @@ class Estimate:
         """Which elements could be any number."""
         return ~np.isfinite(self.reach())
 
+    def draws(self, count: int) -> Array | None:
+        """Exactly `count` samples. If there are fewer, they are repeated."""
+        if self.samples is None:
+            return None
+        if len(self.samples) >= count:
+            return self.samples[:count]
+        return self.samples[np.arange(count) % len(self.samples)]
+
+    def loosened(self, bound: Array | None) -> "Estimate":
+        if bound is None:
+            return self
+        bound = total(bound, self.bound)
+        return Estimate(self.value, self.variance, self.samples, bound, self.overflow)
+
     def unknown_where(self, mask: Array) -> "Estimate":
         """Those elements, and all that is computed from them, will go unjudged."""
         return self.loosened(np.where(mask, np.inf, 0.0)) if np.any(mask) else self
 
+    def with_overflow(self, overflow: Array | None) -> "Estimate":
+        if overflow is self.overflow:
+            return self
+        return Estimate(self.value, self.variance, self.samples, self.bound, overflow)
+
     def with_value(self, value: Array) -> "Estimate":
         """The same error around another value, to whose shape it is broadcast."""
-        x = self.reshaped((1,) * (np.ndim(value) - len(self.shape)) + self.shape)
-        return Estimate(value, x.variance, x.samples, x.bound, overflow=x.overflow)
+        return Estimate(value, *self.of_rank(np.ndim(value)).errors)
+
+    def of_rank(self, rank: int) -> "Estimate":
+        """With leading axes of length one, so that the samples broadcast as the value does."""
+        missing = rank - len(self.shape)
+        return self.reshaped((1,) * missing + self.shape) if missing > 0 else self
 
     def broadcast(self, shape: Sequence[int]) -> "Estimate":
+        if tuple(shape) == self.shape:
+            return self
         return self.with_value(np.broadcast_to(self.value, tuple(shape)))
 
     def moved(self, move: Callable[[Any], Any]) -> "Estimate":
         """Rearranges elements. `move` must count axes from the end, and work on torch tensors."""
-        parts = (self._value, self.variance, self.samples, self.bound, self.overflow)
-        value, variance, samples, bound, overflow = (p if p is None else move(p) for p in parts)
-        return Estimate(value, variance, samples, bound, self.hops, overflow)
+        errors = (None if part is None else move(part) for part in self.errors)
+        return Estimate(move(self._value), *errors, hops=self.hops)
+
+    def reshaped(self, shape: Sequence[int]) -> "Estimate":
+        rank = len(self.shape)
+        return self.moved(lambda part: part.reshape((*part.shape[: part.ndim - rank], *shape)))
 
     @staticmethod
     def merged(merge: Callable[..., Array], *sources: "Estimate") -> "Estimate":
         """Takes each element from one of `sources`. `merge` gets a numpy array for each, must
         count axes from the end, and must not write to them.
         """
-        count = fewest_samples(*sources)
+        count = draws_to_keep(*sources)
 
         def part(arrays: list[Array | None], *lead: int, dtype: type = np.float64) -> Array | None:
             if all(array is None for array in arrays):
@@ -134,15 +163,12 @@ class Estimate:
             )
             return merge(*filled)
 
-        variance = _unless_zero(part([x.variance for x in sources]))
-        draws = [None if x.samples is None else x.samples[:count] for x in sources]
-        return Estimate(
-            merge(*(x.value for x in sources)),
-            variance,
-            None if variance is None else part(draws, count, dtype=np.float32),
-            _unless_zero(part([x.bound for x in sources])),
-            overflow=_unless_zero(part([x.overflow for x in sources], 2)),
-        )
+        variance, samples = unless_zero(part([x.variance for x in sources])), None
+        if variance is not None:
+            samples = part([x.draws(count) for x in sources], count, dtype=np.float32)
+        bound = unless_zero(part([x.bound for x in sources]))
+        overflow = unless_zero(part([x.overflow for x in sources], 2))
+        return Estimate(merge(*(x.value for x in sources)), variance, samples, bound, overflow)
 
     @staticmethod
     def select(condition: Array, a: "Estimate", b: "Estimate") -> "Estimate":
@@ -166,59 +192,80 @@ class Estimate:
 
         return Estimate.merged(write, self, new)
 
-    def reshaped(self, shape: Sequence[int]) -> "Estimate":
-        rank = len(self.shape)
-        return self.moved(lambda part: part.reshape((*part.shape[: part.ndim - rank], *shape)))
-
-    def loosened(self, bound: Array | None) -> "Estimate":
-        bound = total(self.bound, bound)
-        return Estimate(self.value, self.variance, self.samples, bound, overflow=self.overflow)
-
-    def filled(self, count: int) -> tuple[Array, Array, Array, Array]:
-        """Value, variance, `count` samples and bound, with zeros for None."""
-        none = np.zeros(self.shape)
-        variance, bound = total(self.variance, default=none), total(self.bound, default=none)
-        if self.samples is None:
-            return self.value, variance, np.zeros((count, *self.shape), np.float32), bound
-        return self.value, variance, self.samples[:count], bound
-
-    @classmethod
-    def trimmed(cls, value: Array, variance: Array, samples: Array, bound: Array) -> "Estimate":
-        """The inverse of `filled`."""
-        kept = bound if bound.any() else None
-        return cls(value, variance, samples, kept) if variance.any() else cls(value, bound=kept)
-
-
-def _unless_zero(part: Array | None) -> Array | None:
-    return part if part is not None and part.any() else None
-
 
 def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
+    x = np.asarray(x)
     return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
-def total(*parts: Any, default: Any = None) -> Any:
+def unless_zero(part: Array | None) -> Array | None:
+    return part if part is not None and part.any() else None
+
+
+@overload
+def total(first: Array, /, *others: Array | float | None) -> Array: ...
+@overload
+def total(*parts: Array | float | None) -> Array | None: ...
+def total(*parts: Any) -> Any:
     """The sum of those that are not None."""
     present = [part for part in parts if part is not None]
-    return functools.reduce(np.add, present) if present else default
+    return functools.reduce(np.add, present) if present else None
 
 
-def fewest_samples(*estimates: Estimate, default: int = 0) -> int:
-    return min((len(x.samples) for x in estimates if x.samples is not None), default=default)
+def greatest(*parts: Array | None) -> Array | None:
+    """The elementwise maximum of those that are not None."""
+    present = [part for part in parts if part is not None]
+    return functools.reduce(np.maximum, present) if present else None
 
 
-def linear(value: Array, *terms: tuple[Any, Estimate]) -> Estimate:
+def draws_to_keep(*estimates: Estimate) -> int:
+    """How many samples a result of these operands gets."""
+    counts = [len(x.samples) for x in estimates if x.samples is not None]
+    return max(min(counts), min(max(counts), ENOUGH_DRAWS)) if counts else 0
+
+
+def _times(slope: Slope, error: Array) -> Array:
+    """Zero if either is zero, though the other be infinite."""
+    if slope is None:
+        return error
+    product = slope * error
+    if np.isnan(product.max(initial=0)):
+        return np.where((slope == 0) | (error == 0), 0, product)
+    return product
+
+
+def sloped(x: Estimate, slope: Slope, rank: int, draws_slope: Slope = None) -> Estimate:
+    """The error of `x` times a slope, for a result of `rank` axes. Its value means nothing."""
+    x = x.of_rank(rank)
+    if slope is None or x.exact:
+        return x
+    variance = samples = bound = overflow = None
+    if x.variance is not None and x.samples is not None:
+        variance = _times(np.square(slope), x.variance)
+        narrow = np.asarray(slope if draws_slope is None else draws_slope, np.float32)
+        samples = _times(narrow, x.samples)
+    if x.bound is not None:
+        bound = _times(np.abs(slope), x.bound)
+    if x.overflow is not None:
+        # Zero times an overflow is NaN, so here a zero slope discards nothing.
+        overflow = np.where(x.overflow == 0, 0, slope * x.overflow)
+    nothing = np.broadcast_to(0.0, np.broadcast_shapes(np.shape(slope), x.shape))
+    return Estimate(nothing, variance, samples, bound, overflow)
+
+
+def with_errors(value: Array, *sources: Estimate) -> Estimate:
+    """`value`, whose error is the sum of the errors of `sources`. All have the same rank."""
+    count = draws_to_keep(*sources)
+    return Estimate(
+        value,
+        total(*(x.variance for x in sources)),
+        total(*(x.draws(count) for x in sources)),
+        total(*(x.bound for x in sources)),
+        total(*(x.overflow for x in sources)),
+    )
+
+
+def linear(value: Array, *terms: tuple[Slope, Estimate]) -> Estimate:
     """`value`, whose error is the sum of each operand's error times a slope. None stands for 1."""
-    count = fewest_samples(*(x for _, x in terms))
-    variance = samples = bound = None
-    for slope, x in terms:
-        if x.variance is not None and x.samples is not None:
-            drawn = x.samples[:count].reshape(count, *[1] * (value.ndim - len(x.shape)), *x.shape)
-            if slope is None:
-                variance, samples = total(variance, x.variance), total(samples, drawn)
-            else:
-                variance = total(variance, np.square(slope) * x.variance)
-                samples = total(samples, np.asarray(slope, np.float32) * drawn)
-        if x.bound is not None:
-            bound = total(bound, x.bound if slope is None else np.abs(slope) * x.bound)
-    return Estimate(value, variance, samples, bound)
+    rank = np.ndim(value)
+    return with_errors(value, *(sloped(x, slope, rank) for slope, x in terms if not x.exact))

@@ -13,8 +13,8 @@ from ipuverify._budget.applying import apply_rule, cast_to
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.calls import Call, NoRule, tensors_among
 from ipuverify._budget.choices import Choices, ranks
-from ipuverify._budget.estimate import History
 from ipuverify._budget.formats import Format, casts_exactly, format_of
+from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.originals import Originals
 from ipuverify._budget.rules import EXACT, RULES

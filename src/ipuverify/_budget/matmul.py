@@ -1,78 +1,242 @@
 """The error of a matrix product. A large operand is widened a tile at a time."""
 
+import functools
 import math
-from functools import cached_property
-from typing import Any
+import operator
+from collections.abc import Iterator
 
 import numpy as np
 
-from ipuverify._budget import noise, summation
-from ipuverify._budget.arithmetic import Arithmetic
-from ipuverify._budget.estimate import Estimate, fewest_samples, total
-from ipuverify._budget.formats import FP8_DIGITS, HALF, Array
+from ipuverify._budget import overflow, summation
+from ipuverify._budget.allowance import allowance
+from ipuverify._budget.arithmetic import HEAVY_TAILS, Arithmetic
+from ipuverify._budget.blocks import Block, assembled, blocks, part_of
+from ipuverify._budget.estimate import Estimate, greatest, total, unless_zero, with_errors
+from ipuverify._budget.factor import Factor, dot
+from ipuverify._budget.formats import HALF, Array
 from ipuverify._budget.summation import Error
 
 # Products between two roundings of half partials. The fp8 figure is that of the half kernels,
 # which chips without fp8 units fall back on.
 _PER_PASS, _PER_FP8_PASS = 16, 4
-_TILE_ELEMENTS = 1 << 21
+# Fewer roundings than this cannot lean further than their variance allows.
+_FEWEST_TO_LEAN = 5
+# The spread of the products is sampled, and a stall is steep in it, so it is taken a little low.
+_SAMPLED_SPREAD = 0.8
+# Into how many pieces a contraction is cut at least, to see how high its running sum rises.
+_PIECES = 4
+
+# For speed alone: the elements of a tile of the right operand and its fewest columns, the elements
+# of a block of rows and its fewest rows, and the multiplications from which a tile is large.
+_TILE, _FEWEST_COLUMNS, _BLOCK, _FEWEST_ROWS, _LARGE = 2**21, 128, 2**16, 32, 2**26
 
 
-class _Side:
-    """An operand as [..., vectors, contraction], and what is worked out once about it."""
-
-    def __init__(self, x: Estimate, working: type) -> None:
-        self.x, self.working = x, working
-
-    @cached_property
-    def narrow(self) -> Array:
-        if self.x.stored is not None and self.working is np.float32:
-            return self.x.stored.detach().float().numpy()
-        return self.x.value.astype(self.working, copy=False)
-
-    @cached_property
-    def wide(self) -> Array:
-        return self.x.value if self.x.stored is None else self.narrow.astype(np.float64, copy=False)
-
-    @cached_property
-    def squares(self) -> Array:
-        return np.square(self.narrow)
-
-    @cached_property
-    def variance(self) -> Array | None:
-        return None if self.x.variance is None else self.x.variance.astype(self.working)
-
-    @cached_property
-    def typical(self) -> tuple[Array, Array]:
-        """Each vector's mean and variance, outliers aside."""
-        some = self.wide[..., :: -(-self.x.shape[-1] // 256)]
-        distance = np.abs(some - np.median(some, -1, keepdims=True))
-        usual = ~(distance > 6 * np.median(distance, -1, keepdims=True))
-        return some.mean(-1, where=usual, keepdims=True), some.var(-1, where=usual, keepdims=True)
-
-    @cached_property
-    def signed(self) -> bool:
-        """Whether some vector is mostly of one sign."""
-        some = np.sign(self.wide[..., :: -(-self.x.shape[-1] // 256)])
-        return bool((np.abs(some.mean(-1)) > 0.3).any())
-
-    @cached_property
-    def twins(self) -> Array:
-        """For each vector, how many of its first magnitudes occur twice."""
-        ordered = np.sort(np.abs(self.narrow[..., :64]))
-        return ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] > 0)).sum(-1)
-
-    @cached_property
-    def fits_fp8(self) -> bool:
-        return not (np.frexp(self.narrow[..., :64])[0] * 2**FP8_DIGITS % 1).any()
+def matmul(ar: Arithmetic, a: Estimate, b: Estimate) -> Estimate:
+    """[..., m, k] by [..., k, n], with the same leading sizes."""
+    length, shape = a.shape[-1], (*a.shape[:-1], b.shape[-1])
+    if not length or 0 in shape:
+        return Estimate(np.zeros(shape))
+    ar.note_sum(length)
+    noisy = [x.size for x in (a, b) if not x.exact]
+    size = math.prod(shape)
+    ar = ar.drawing_for(max([size, *noisy]), [a, b], size * length if noisy else 0)
+    columns = b.moved(lambda part: part.swapaxes(-1, -2))
+    out = assembled(shape[:-1], _by_blocks(ar, a, columns), ar.draws)
+    hops = max(ar.lowering.splits(length), default=1) - 1
+    return Estimate(out.value, *out.errors, hops=hops)
 
 
-def _dot(left: Array, right: Array) -> Array:
-    return left @ right.swapaxes(-1, -2)
+def _by_blocks(ar: Arithmetic, a: Estimate, b: Estimate) -> Iterator[tuple[Block, Estimate]]:
+    """The stored result, a block of rows at a time. `b` is [..., n, k]."""
+    *_, width, length = b.shape
+    longest = max(width, length)
+    # A matrix that is cut into tiles meets all rows at once, so that it is widened only once.
+    rows = _FEWEST_ROWS if width * length <= _TILE else a.shape[-2]
+    batch, right = None, None
+    for block in blocks((*a.shape[:-1], longest), max(_BLOCK, rows * longest)):
+        if right is None or block[:-2] != batch:
+            batch = block[:-2]
+            right = Factor(part_of(b, (*batch, slice(None), slice(None))), ar.format)
+        left = Factor(part_of(a, block), ar.format)
+        tiles = [_tile(ar, left, each) for each in right.tiles(_TILE, _FEWEST_COLUMNS)]
+        x, error = tiles[0] if len(tiles) == 1 else _joined(tiles)
+        yield block, summation.stored_sum(ar, x, error, leans=False)
 
 
-def _repetition(a: _Side, b: _Side, per_pass: int) -> Array | None:
-    """`summation.repetition` of the likeliest pair of vectors, for all that are like them."""
+def _joined(tiles: list[tuple[Estimate, Error]]) -> tuple[Estimate, Error]:
+    def part(arrays: list[Array | None], dtype: type) -> Array | None:
+        if all(array is None for array in arrays):
+            return None
+        zeros = (np.zeros(x.shape, dtype) for x, _ in tiles)
+        return np.concatenate(
+            [z if a is None else a for a, z in zip(arrays, zeros, strict=True)], -1
+        )
+
+    errors = [error for _, error in tiles]
+    return Estimate.joined([x for x, _ in tiles]), Error(
+        np.concatenate([error.variance for error in errors], -1),
+        part([error.bound for error in errors], float),
+        part([error.may_overflow for error in errors], bool),
+    )
+
+
+def _tile(ar: Arithmetic, a: Factor, b: Factor) -> tuple[Estimate, Error]:
+    """The product with the errors of its operands, and the error of its own additions."""
+    splits = ar.lowering.splits(a.length)
+    finest = max([*splits, _PIECES if a.length >= _PER_PASS else 1])
+    pieces = {count: _pieces(a, b, count) for count in {*splits, finest}}
+    value = pieces[finest].sum(0)
+    pieces = {count: each.astype(a.working, copy=False) for count, each in pieces.items()}
+    rough = value.astype(a.working, copy=False)
+    error = _accumulated(ar, a, b, pieces[finest], rough)
+    if splits:
+        sharded = (summation.between_shards(ar, pieces[count], rough) for count in splits)
+        error = error.then(functools.reduce(operator.or_, sharded))
+    inherited = []
+    if not a.x.exact:
+        inherited.append(_inherited(a, b, value, ar.draws))
+    if not b.x.exact:
+        from_b = _inherited(b, a, value.swapaxes(-1, -2), ar.draws)
+        inherited.append(from_b.moved(lambda part: part.swapaxes(-1, -2)))
+    averaged = bound_as_noise(a, b), _transposed(bound_as_noise(b, a))
+    variance = total(error.variance, *averaged, contracted_errors(a, b))
+    return with_errors(value, *inherited), error._replace(variance=variance)
+
+
+def _transposed(x: Array | None) -> Array | None:
+    return None if x is None else x.swapaxes(-1, -2)
+
+
+def _pieces(a: Factor, b: Factor, count: int) -> Array:
+    left, right = a.wide, b.wide
+    out = np.empty((count, *left.shape[:-1], right.shape[-2]))
+    for piece, cut in zip(out, summation.cuts(a.length, count), strict=True):
+        np.matmul(left[..., cut], right[..., cut].swapaxes(-1, -2), out=piece)
+    return out
+
+
+def _inherited(x: Factor, other: Factor, value: Array, count: int) -> Estimate:
+    """`value`, with what the errors of `x` do to it."""
+    variance = samples = bound = runs = None
+    drawn = x.known.draws(count)
+    if x.variance is not None and drawn is not None:
+        variance = dot(x.variance, other.squares).astype(np.float64)
+        if other.single.size == other.single.shape[-2] * other.length:
+            # One tall product beats a batch of short ones.
+            samples = dot(drawn.reshape(-1, x.length), other.single.reshape(-1, x.length))
+        else:
+            samples = dot(drawn, other.single)
+        samples = samples.reshape(count, *variance.shape)
+    if x.known.bound is not None:
+        bound = greatest(bound_as_gain(x.known, other), bound_as_offset(x.known, other))
+    if x.unknown is not None:
+        reached = dot(x.unknown.astype(np.float32), other.nonzero.astype(np.float32)) > 0
+        bound = total(bound, np.where(reached, np.inf, 0))
+    if x.x.overflow is not None:
+        runs = unless_zero(overflow.mixed(x.x.overflow.any(-1, keepdims=True)))
+    return Estimate(value, variance, samples, bound, runs)
+
+
+@allowance
+def bound_as_gain(x: Estimate, other: Factor) -> Array:
+    """bound >= |sum of sign(x) bound(x) w|
+
+    A systematic error may scale all of `x`, and then scales the product.
+    """
+    assert x.bound is not None
+    return np.abs(dot(np.copysign(x.bound, x.value), other.wide))
+
+
+@allowance
+def bound_as_offset(x: Estimate, other: Factor) -> Array:
+    """bound >= |sum of bound(x) w|
+
+    A systematic error may shift all of `x` one way.
+    """
+    assert x.bound is not None
+    return np.abs(dot(x.bound, other.wide))
+
+
+@allowance
+def bound_as_noise(x: Factor, other: Factor) -> Array | None:
+    """variance = sum of bound(x)^2 w^2 / 3
+
+    Any other systematic error knows nothing of the signs of w, and averages out as a uniform one.
+    """
+    return None if x.known.bound is None else dot(np.square(x.known.bound), other.squares) / 3
+
+
+@allowance
+def contracted_errors(a: Factor, b: Factor) -> Array | None:
+    """variance = 9 sum of variance(a) variance(b)
+
+    Where both operands are near zero, the product of their errors is all the error there is.
+    """
+    if a.variance is None or b.variance is None:
+        return None
+    return HEAVY_TAILS * dot(a.variance, b.variance)
+
+
+def _accumulated(ar: Arithmetic, a: Factor, b: Factor, pieces: Array, value: Array) -> Error:
+    """Products are rounded and added in float32. Half partials also store the running sum."""
+    length, half_partials = a.length, ar.format == HALF and ar.lowering.partials == "float16"
+    if ar.wide is ar or half_partials or value.size * length < _LARGE:
+        squares = dot(a.squares, b.squares)
+    else:
+        # This accumulator hardly counts beside the stored result, so an upper bound will do.
+        squares = dot(a.squares.sum(-1, keepdims=True), np.square(b.largest))
+    running = summation.running_square(pieces, value, squares)
+    variance = ar.wide.roundings(((length - 1) * running + squares).astype(np.float64), length)
+    accumulator, per_pass, steps, may_overflow = ar.wide, 1, length, None
+    if half_partials:
+        accumulator, per_pass = ar, fp8_passes(ar, a, b) or _PER_PASS
+        steps = math.ceil(length / max(1, per_pass / ar.limits.pass_roundings))
+        if steps > 1:
+            # The last pass stores the result. Tiles that share a contraction round twice more.
+            variance = variance + ar.roundings((steps + 1) * running, steps + 1)
+            # Within a piece, the running sum strays by up to two deviations of a random walk.
+            may_overflow = ar.may_reach(summation.highest(pieces, value) + 2 * np.sqrt(squares))
+    if steps < _FEWEST_TO_LEAN or summation.negligible(steps, accumulator, ar):
+        return Error(variance, None, may_overflow)
+    repeated, alike = repeated_products(a, b, per_pass), a.signed and b.signed
+    if repeated is None and not alike:
+        return Error(variance, None, may_overflow)
+    ulp = accumulator.format.ulp(summation.highest(pieces, value))
+    bound = alike_products(a, b, ulp, steps, per_pass) if alike else None
+    if repeated is not None:
+        ar.history.worst_case = True
+        bound = greatest(bound, repeated * steps * ulp / 2)
+    bound = summation.significant(bound, variance + ar.roundings(np.square(value)))
+    return Error(variance, bound, may_overflow)
+
+
+@allowance
+def fp8_passes(ar: Arithmetic, a: Factor, b: Factor) -> int | None:
+    """Half partials round every 4 products and not every 16, if both operands fit fp8
+
+    An IPU without fp8 units runs such a matmul on a half kernel with shorter passes.
+    """
+    return _PER_FP8_PASS if ar.lowering.arithmetic == "ipu" and a.fits_fp8 and b.fits_fp8 else None
+
+
+@allowance
+def alike_products(a: Factor, b: Factor, ulp: Array, steps: int, per_pass: int) -> Array:
+    """bound = the `stall` of the passes, from the mean and variance of each operand's vectors
+
+    On data of one sign, the running sum grows until every pass rounds the same way.
+    """
+    (left, left_spread), (right, right_spread) = a.typical, b.typical
+    spread = dot(left_spread, right_spread + np.square(right)) + dot(np.square(left), right_spread)
+    mean = per_pass * dot(left, right)
+    return summation.stall(ulp, steps, mean, _SAMPLED_SPREAD * per_pass * spread)
+
+
+@allowance
+def repeated_products(a: Factor, b: Factor, per_pass: int) -> Array | None:
+    """bound = the `repetition` of the passes, times half a ULP for each
+
+    Equal passes round the same way. The likeliest pair of vectors stands for all that are like it.
+    """
     *batch, row = np.unravel_index(a.twins.argmax(), a.twins.shape)
     column = b.twins[tuple(batch)].argmax()
     products = a.wide[(*batch, row)] * b.wide[(*batch, column)]
@@ -81,124 +245,3 @@ def _repetition(a: _Side, b: _Side, per_pass: int) -> Array | None:
         return None
     rows, columns = a.twins >= a.twins.max() / 2, b.twins >= b.twins[(*batch, column)] / 2
     return share * rows[..., :, None] * columns[..., None, :]
-
-
-def _accumulated(ar: Arithmetic, a: _Side, b: _Side, pieces: Array, value: Array) -> Error:
-    length, half_partials = a.x.shape[-1], ar.format == HALF and ar.lowering.partials == "float16"
-    if ar.wide is ar or half_partials or value.size * length < 2**26:
-        squares = _dot(a.squares, b.squares)
-    else:
-        # This accumulator hardly counts beside the stored result, so an upper bound will do.
-        largest = np.maximum(b.narrow.max(-1, keepdims=True), -b.narrow.min(-1, keepdims=True))
-        squares = _dot(a.squares.sum(-1, keepdims=True), np.square(largest))
-    running = summation.running_square(pieces, value, squares)
-    variance = ar.wide.roundings(((length - 1) * running + squares).astype(np.float64), length)
-    accumulator, per_pass, steps = ar.wide, 1, length
-    if half_partials:
-        fp8 = ar.lowering.arithmetic == "ipu" and a.fits_fp8 and b.fits_fp8
-        accumulator, per_pass = ar, _PER_FP8_PASS if fp8 else _PER_PASS
-        steps = math.ceil(length / max(1, per_pass / ar.limits.pass_roundings))
-        if steps > 1:
-            # The last pass stores the result. Tiles that share a contraction round twice more.
-            variance = variance + ar.roundings((steps + 1) * running, steps + 1)
-            ar.may_reach(np.abs(pieces).sum(0) / 2 + np.abs(value) / 2 + 2 * np.sqrt(squares))
-    if steps < 5 or steps * accumulator.format.unit < 0.05 * ar.format.unit:
-        return Error(variance)
-    repeated, signed = _repetition(a, b, per_pass), a.signed and b.signed
-    if repeated is None and not signed:
-        return Error(variance)
-    ulp = accumulator.format.ulp((np.abs(value) + np.abs(pieces).sum(0)) / 2)
-    bound = np.zeros(value.shape)
-    if signed:
-        (left, left_spread), (right, right_spread) = a.typical, b.typical
-        spread = _dot(left_spread, right_spread + np.square(right))
-        spread += _dot(np.square(left), right_spread)
-        # The spreads are sampled, and the bound is steep in them.
-        bound = summation.stall(ulp, steps, per_pass * _dot(left, right), 0.8 * per_pass * spread)
-    if repeated is not None:
-        ar.history.worst_case = True
-        bound = np.maximum(bound, repeated * steps * ulp / 2)
-    return Error(variance, summation.significant(bound, variance + ar.roundings(value**2)))
-
-
-def _pieces(a: _Side, b: _Side, count: int) -> Array:
-    left, right = a.wide, b.wide
-    out = np.empty((count, *left.shape[:-1], right.shape[-2]))
-    for piece, cut in zip(out, summation.cuts(left.shape[-1], count), strict=True):
-        np.matmul(left[..., cut], right[..., cut].swapaxes(-1, -2), out=piece)
-    return out
-
-
-def _inherited(x: _Side, other: _Side, count: int) -> list[Any]:
-    """What the errors of `x` do to the product: variance, samples, bound and new variance."""
-    parts: list[Any] = [None] * 4
-    if x.variance is not None and x.x.samples is not None:
-        parts[0] = _dot(x.variance, other.squares)
-        drawn, weights = x.x.samples[:count], other.narrow.astype(np.float32, copy=False)
-        if weights.ndim == 2:  # one tall product beats a batch of short ones
-            drawn = drawn.reshape(-1, drawn.shape[-1])
-        parts[1] = _dot(drawn, weights).reshape(count, *parts[0].shape)
-    if x.x.bound is not None:
-        # A systematic error may act as a gain or as an offset. Beyond that it knows nothing of
-        # the other operand's signs, and averages out like a random one.
-        as_gain = _dot(np.copysign(x.x.bound, x.x.value), other.wide)
-        parts[2] = np.maximum(np.abs(as_gain), np.abs(_dot(x.x.bound, other.wide)))
-        parts[3] = _dot(np.square(x.x.bound), other.squares) / 3
-    return parts
-
-
-def _tile(ar: Arithmetic, a: _Side, b: _Side, count: int) -> list[Any]:
-    """Value, variance, samples and bound before any rounding, and the variance of inner ones."""
-    length = a.x.shape[-1]
-    splits = ar.lowering.splits(length)
-    # Even unsharded, a few real pieces show a running sum that rises and then cancels.
-    looks = 1 if length < 16 or max(splits, default=0) >= 4 else 4
-    pieces = {n: _pieces(a, b, n) for n in {*splits, max(looks, *splits, 1)}}
-    value = pieces[max(pieces)].sum(0)
-    pieces = {n: each.astype(a.working, copy=False) for n, each in pieces.items()}
-    error, rough = Error(np.zeros(value.shape)), value.astype(a.working, copy=False)
-    for shards in splits:
-        error |= summation.between_shards(ar, pieces[shards], rough)
-    error = error.then(_accumulated(ar, a, b, pieces[max(pieces)], rough))
-    from_b = (None if p is None else p.swapaxes(-1, -2) for p in _inherited(b, a, count))
-    variance, samples, bound, steps = map(total, _inherited(a, b, count), from_b)
-    if a.variance is not None and b.variance is not None:
-        steps = total(steps, 9 * _dot(a.variance, b.variance))
-    return [value, variance, samples, total(bound, error.bound), total(steps, error.variance)]
-
-
-def _transposed(x: Estimate) -> Estimate:
-    return x.moved(lambda part: part.swapaxes(-1, -2))
-
-
-def matmul(ar: Arithmetic, a: Estimate, b: Estimate) -> Estimate:
-    """[..., m, k] by [..., k, n], with the same leading sizes."""
-    length, shape = a.shape[-1], (*a.shape[:-1], b.shape[-1])
-    if not length or 0 in shape:
-        return Estimate(np.zeros(shape))
-    if math.prod(a.shape) > max(math.prod(b.shape), _TILE_ELEMENTS):
-        return _transposed(matmul(ar, _transposed(b), _transposed(a)))
-    ar.history.reduction = max(ar.history.reduction, length)
-    # Squares of float16 numbers, and products of those, stay within float32's range.
-    working = np.float32 if ar.format == HALF else np.float64
-    count = min(
-        (noise.affordable(x.value, math.prod(shape) * length) for x in (a, b) if not x.exact),
-        default=0,
-    )
-    count, left = min(count, fewest_samples(a, b)), _Side(a, working)
-    width = max(128, _TILE_ELEMENTS // (length * math.prod(shape[:-2])))
-    tiles = []
-    for cut in summation.cuts(shape[-1], -(-shape[-1] // width)):
-        columns = b.moved(lambda part, cut=cut: part[..., cut].swapaxes(-1, -2))  # type: ignore[misc]
-        tiles.append(_tile(ar, left, _Side(columns, working), count))
-    value, variance, samples, bound, steps = (_joined(tiles, i) for i in range(5))
-    variance = None if variance is None else variance.astype(np.float64)
-    out = ar.round(Estimate(value, variance, samples, bound), steps, even=True)
-    hops = max(ar.lowering.splits(length), default=1) - 1
-    return Estimate(out.value, out.variance, out.samples, out.bound, hops)
-
-
-def _joined(tiles: list[list[Any]], part: int) -> Any:
-    if len(tiles) == 1 or all(tile[part] is None for tile in tiles):
-        return tiles[0][part]
-    return np.concatenate([total(t[part], default=np.zeros(t[0].shape)) for t in tiles], -1)

@@ -4,9 +4,22 @@ import functools
 
 import numpy as np
 
+from ipuverify._budget.estimate import ENOUGH_DRAWS, Estimate
 from ipuverify._budget.formats import Array
 
 MOST = 32
+# Up to this many elements, a tensor's time goes into calls and not into its draws.
+_SMALL = 2**12
+# The elements of all draws of one tensor together, and the fewest draws. One kernel's draws only
+# show how errors go together, and its many rows stand in for more. Deep ones set the budget.
+_ROOM, _FEWEST = 2**22, 2
+_DEEP_ROOM, _DEEP_FEWEST = 2**26, 4
+# A matmul does about this many multiplications in the time that one element takes elsewhere.
+_MULTIPLICATIONS = 2**11
+# A tensor repeats itself if a look at this many elements finds no more than an eighth distinct.
+_LOOK = 256
+# Beyond this many elements even such a tensor cannot have more draws.
+_MOST_REPEATING = 2**24
 
 
 @functools.cache
@@ -19,39 +32,40 @@ def _hashed(bits: Array) -> Array:
     bits = bits * np.uint32(0x9E3779B1)
     bits ^= bits >> np.uint32(15)
     bits *= np.uint32(0x85EBCA6B)
-    return bits >> np.uint32(16)
+    bits >>= np.uint32(16)
+    return bits
 
 
-def draw(key: Array, variance: Array, count: int, stochastic: bool = False) -> Array:
-    """[count, *shape] errors of one standard deviation each. Opposite keys get opposite signs.
+def draw(key: Array, deviation: Array, count: int, places: Array | None = None) -> Array:
+    """[count, *shape] errors of plus or minus `deviation`. Opposite keys get opposite signs.
 
-    Stochastic rounding takes equal numbers apart, and so does every other draw of it. The rest
-    stand for the ops that round to nearest all the same.
+    With `places`, every other draw tells equal keys apart by them.
     """
     key = np.asarray(key, np.float32)
     bits = np.abs(key).reshape(-1).view(np.uint32)
-    signs = _signs()[:count].take(_hashed(bits), 1)
-    if stochastic:
-        places = np.arange(bits.size, dtype=np.uint32) * np.uint32(0x27D4EB2F)
-        signs[1::2] = _signs()[1:count:2].take(_hashed(bits ^ places), 1)
-    size = np.copysign(np.sqrt(variance).astype(np.float32), key)
+    signs = _signs()[:count].take(_hashed(bits), 1, mode="wrap")
+    if places is not None:
+        signs[1::2] = _signs()[1:count:2].take(_hashed(bits ^ _hashed(places)), 1, mode="wrap")
+    size = np.copysign(np.asarray(deviation, np.float32), key)
     return signs.reshape(count, *key.shape) * size
 
 
-def affordable(value: Array, cost: float = 0.0) -> int:
-    """How many samples to keep of a tensor, given the multiplications that each one costs.
+def affordable(size: int, deep: bool, like: Estimate, multiplications: int = 0) -> int:
+    """How many draws to keep of `size` elements, whose values repeat if those of `like` do."""
+    load = max(size, multiplications // _MULTIPLICATIONS)
+    if load <= _SMALL:
+        return MOST
+    if deep:
+        return min(ENOUGH_DRAWS, max(_DEEP_FEWEST, _DEEP_ROOM // load))
+    count = min(ENOUGH_DRAWS, max(_FEWEST, _ROOM // load))
+    if count < ENOUGH_DRAWS and size <= _MOST_REPEATING and _repeats(like):
+        return ENOUGH_DRAWS
+    return count
 
-    In a large tensor the many rows stand in for more samples, unless its values repeat.
-    """
-    load = max(value.size, cost / 2**11)
-    if load <= 2**18:
-        return MOST if load <= 2**12 else 16
-    if value.size <= 2**24 and 0 < _distinct(value) <= 32:
-        return 16
-    return max(2, int(2**22 / load))
 
-
-def _distinct(value: Array) -> int:
-    """Among the first elements, zeros aside."""
-    first = value.flat[:256]
-    return len(np.unique(np.abs(first[first != 0])))
+def _repeats(x: Estimate) -> bool:
+    """Then its rows are alike, and stand in for nothing. Zeros and masks do not count."""
+    places = np.unravel_index(np.random.default_rng(0).integers(x.size, size=_LOOK), x.shape or 1)
+    some = np.abs(x.of_rank(1).moved(lambda part: part[..., *places]).value)
+    some = some[(some > 0) & (some < np.inf)]
+    return 0 < 8 * len(np.unique(some)) <= len(some)

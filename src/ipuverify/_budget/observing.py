@@ -11,9 +11,10 @@ from torch import Tensor
 from ipuverify._budget.budget import Budget
 from ipuverify._budget.calls import Call, tensors_among
 from ipuverify._budget.choices import Choices
-from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.following import Follower, is_view, only_moves
 from ipuverify._budget.formats import DOUBLE, Array, as_float64, casts_exactly, format_of
+from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.shadows import each_once
 from ipuverify._budget.tolerances import Limits

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.budget import Budget
-from ipuverify._budget.estimate import History
 from ipuverify._budget.formats import format_of, name_of
+from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering, dtype_name
 from ipuverify._budget.nesting import converted
 from ipuverify._budget.observing import Observer

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipuverify._budget.estimate import Estimate, History
+from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import LARGEST_COUNT, Array, as_float64
+from ipuverify._budget.history import History
 
 # More than float64 loses on a reach that is a whole number, and far less than one step.
 _SLIGHT = 1e-6

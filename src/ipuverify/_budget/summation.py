@@ -4,47 +4,108 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipuverify._budget.arithmetic import Arithmetic
-from ipuverify._budget.estimate import Estimate, total
+from ipuverify._budget import depth, overflow
+from ipuverify._budget.allowance import allowance
+from ipuverify._budget.blocks import by_rows
+from ipuverify._budget.estimate import Estimate, greatest, total
 from ipuverify._budget.formats import Array
+from ipuverify._budget.rounding import Rounding
 
 # A running sum passes through many mantissas, where ulp^2 / 12 averages 0.54 of its largest value.
 # One that a first large term holds in place does not, hence the margin.
 _MANTISSAS = 0.8
+# Into how many pieces a sum is cut, to see how high its running total rises.
+_PIECES = 8
+# A bound under this share of the deviation is dropped, and so is an accumulator whose worst case
+# is under half of that share of the result's own rounding. Both save time and change nothing.
+_SLIGHT = 0.1
+# Six standard deviations of a uniform error are this many times its largest value.
+_SIX_SIGMAS = 3.5
 
 
 class Error(NamedTuple):
+    """What the inner additions of a sum may do to it."""
+
     variance: Array
     bound: Array | None = None
+    may_overflow: Array | None = None
 
     def __or__(self, other: "Error") -> "Error":
         """Either of two lowerings."""
-        bounds = [bound for bound in (self.bound, other.bound) if bound is not None]
-        bound = np.maximum(bounds[0], bounds[-1]) if bounds else None
-        return Error(np.maximum(self.variance, other.variance), bound)
+        return Error(
+            np.maximum(self.variance, other.variance),
+            greatest(self.bound, other.bound),
+            greatest(self.may_overflow, other.may_overflow),
+        )
 
     def then(self, other: "Error") -> "Error":
-        return Error(self.variance + other.variance, total(self.bound, other.bound))
+        return Error(
+            self.variance + other.variance,
+            total(self.bound, other.bound),
+            greatest(self.may_overflow, other.may_overflow),
+        )
+
+
+def stored_sum(ar: Rounding, x: Estimate, error: Error, leans: bool = True) -> Estimate:
+    """Stores a sum. `x` has the errors of its terms, and `error` is that of adding them."""
+    if ar.deep:
+        x = depth.held_by_row(x)
+    x = overflow.possible(x.loosened(error.bound), error.may_overflow)
+    return ar.round(x, error.variance, leans=leans)
 
 
 def cuts(length: int, count: int) -> list[slice]:
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
 
 
+def highest(pieces: Array, value: Array) -> Array:
+    """The largest running sum of any order: all pieces of one sign."""
+    return (np.abs(value) + np.abs(pieces).sum(0)) / 2
+
+
+def negligible(steps: int, accumulator: Rounding, result: Rounding) -> bool:
+    """Whether even the worst case of an accumulator is lost in the rounding of the result."""
+    return steps * accumulator.format.unit < _SLIGHT / 2 * result.format.unit
+
+
+def significant(bound: Array | None, variance: Array) -> Array | None:
+    if bound is None or not (np.square(bound) > _SLIGHT**2 * variance).any():
+        return None
+    return bound
+
+
 def running_square(pieces: Array, value: Array, squares: Array) -> Array:
-    """The mean square of the running sum: over the real `pieces`, from either end, or in a random
-    order of terms whose squares sum to `squares`.
+    """The mean square of the running sum of terms whose squares sum to `squares`.
+
+    In a random order, that is a straight line to the total and a random walk around it.
     """
-    whole, end, forward, backward = np.square(value), 0.0, 0.0, 0.0
-    for piece in pieces[:-1]:
+    shuffled = np.square(value) / 3 + squares / 2
+    in_order = rise_and_fall(pieces, value)
+    return _MANTISSAS * (shuffled if in_order is None else np.maximum(shuffled, in_order))
+
+
+@allowance
+def rise_and_fall(pieces: Array, value: Array) -> Array | None:
+    """running^2 >= its mean over the real pieces, taken from either end
+
+    A running sum may rise far above the total, and cancel later.
+    """
+    if len(pieces) < 2:
+        return None
+    end = pieces[0]
+    forward, backward = np.square(end), np.square(value - end)
+    for piece in pieces[1:-1]:
         end = end + piece
         forward, backward = forward + np.square(end), backward + np.square(value - end)
-    real = (np.maximum(forward, backward) + whole / 2) / len(pieces)
-    return _MANTISSAS * np.maximum(real, whole / 3 + squares / 2)
+    return (np.maximum(forward, backward) + np.square(value) / 2) / len(pieces)
 
 
 def stall(ulp: Array, steps: int, mean: Array, variance: Array) -> Array:
-    """Increments that differ by less than the sum's `ulp` all round the same way."""
+    """The bias of `steps` increments that differ by less than the sum's `ulp`.
+
+    They all round the same way. The exponential is what is left of a sawtooth, the rounding error,
+    once it is averaged over normal increments.
+    """
     alike = np.exp(-2 * np.pi**2 * variance / np.square(ulp))
     return steps * np.minimum(ulp / 2, 2 * np.abs(mean)) * alike
 
@@ -56,64 +117,120 @@ def repetition(terms: Array) -> Array:
     """
     length = terms.shape[-1]
     rows = terms.reshape(-1, length)
-    ordered = np.take_along_axis(rows, np.argsort(np.abs(rows), -1), -1)
+    sizes = np.sort(np.abs(rows), -1)
+    twins = (sizes[:, 1:] == sizes[:, :-1]) & (sizes[:, 1:] > 0)
+    # A run of n equal terms makes n (n - 1) pairs, so few twins cannot make enough.
+    most = np.count_nonzero(twins, -1).max(initial=0)
+    if most * (most + 1) < 2 * length:
+        return np.zeros(terms.shape[:-1])
     starts = np.ones(rows.shape, bool)
-    starts[:, 1:] = np.abs(ordered[:, 1:]) != np.abs(ordered[:, :-1])
+    starts[:, 1:] = sizes[:, 1:] != sizes[:, :-1]
     first = np.flatnonzero(starts)
+    one_sign = rows.min() >= 0
+    ordered = sizes if one_sign else np.take_along_axis(rows, np.argsort(np.abs(rows), -1), -1)
     net = np.add.reduceat(np.sign(ordered).ravel(), first)
     pairs = np.bincount(first // length, np.square(net)) - np.count_nonzero(rows, -1)
-    # Six standard deviations of a uniform error are 3.5 times its largest value.
-    share = np.minimum(1, 3.5 * np.sqrt(np.maximum(pairs, 0)) / length) * (pairs >= 2 * length)
-    return share.reshape(terms.shape[:-1])
+    share = np.minimum(1, _SIX_SIGMAS * np.sqrt(np.maximum(pairs, 0)) / length)
+    return (share * (pairs >= 2 * length)).reshape(terms.shape[:-1])
 
 
-def significant(bound: Array, variance: Array) -> Array | None:
-    return bound if (np.square(bound) > 0.01 * variance).any() else None
-
-
-def between_shards(ar: Arithmetic, pieces: Array, value: Array, stored: bool = True) -> Error:
+def between_shards(ar: Rounding, pieces: Array, value: Array, stored: bool = True) -> Error:
     """Each shard's sum is rounded, if it is `stored`, and they are added in any order in the
     storage format. The rounding of the total is left to the caller.
     """
-    count, sizes = len(pieces), np.abs(pieces)
-    squares = np.einsum("i...,i...->...", pieces, pieces)
-    largest, highest = sizes.max(0), (np.abs(value) + sizes.sum(0)) / 2
-    ar.may_reach(highest)
-    # The worst order starts at the largest piece, and takes all of one sign first.
-    running = (np.square(largest + highest) - largest * highest) / 3
-    hops = count - 2
-    variance = hops * np.minimum(ar.roundings(running, 1), ar.rounding(highest))
+    sizes, hops = np.abs(pieces), len(pieces) - 2
+    largest, top = sizes.max(0), (np.abs(value) + sizes.sum(0)) / 2
+    # The worst order starts at the largest piece and climbs straight to the top.
+    running = (np.square(largest + top) - largest * top) / 3
+    variance = hops * np.minimum(ar.roundings(running, 1), ar.rounding(top))
     if stored:
         variance = variance + ar.rounding(sizes).sum(0) * (largest > 0)
-    if hops < 1:
-        return Error(variance)
-    mean = (value - np.copysign(largest, value)) / (count - 1)
-    spread = np.maximum((squares - np.square(largest)) / (count - 1) - np.square(mean), 0)
-    alike = spread < np.square(2 * ar.format.unit * highest)
-    # Among a few pieces two are alike now and then by chance, which the variance covers.
-    if np.count_nonzero(alike) * max(2, min(value.shape, default=1)) < value.size / 2:
-        return Error(variance)
-    bound = stall(ar.format.ulp(highest), hops + stored, mean, spread)
-    return Error(variance, significant(bound, variance))
+    bound = alike_shards(ar, pieces, value, largest, top, hops + stored) if hops > 0 else None
+    return Error(variance, significant(bound, variance), ar.may_reach(top))
 
 
-def _accumulated(ar: Arithmetic, terms: Array, value: Array) -> Error:
+@allowance
+def alike_shards(
+    ar: Rounding, pieces: Array, value: Array, largest: Array, top: Array, steps: int
+) -> Array | None:
+    """bound = the `stall` of all shards but the largest, if they are alike in half a row or column
+
+    Small or equal shards all round the same way against a large one. Among a few pieces, two are
+    alike now and then by chance, which the variance covers.
+    """
+    others = len(pieces) - 1
+    mean = (value - np.copysign(largest, value)) / others
+    squares = np.einsum("i...,i...->...", pieces, pieces) - np.square(largest)
+    spread = np.maximum(squares / others - np.square(mean), 0)
+    alike = np.count_nonzero(spread < np.square(2 * ar.format.unit * top))
+    if alike * max(2, min(value.shape, default=1)) < value.size / 2:
+        return None
+    return stall(ar.format.ulp(top), steps, mean, spread)
+
+
+def _accumulated(ar: Rounding, terms: Array, value: Array) -> Error:
     """One term after another along the last axis, in float32."""
     length, wide = terms.shape[-1], ar.wide
-    pieces = _pieces(terms, min(length, 8))
-    # Vector lanes keep even and odd terms apart, which may have opposite signs.
-    lanes = np.square(2 * terms[..., ::2].sum(-1) - value) / 12
+    pieces = _pieces(terms, min(length, _PIECES))
     running = running_square(pieces, value, np.einsum("...i,...i->...", terms, terms))
-    variance = wide.roundings((length - 1) * np.maximum(running, lanes))
-    if length < 8 or length * wide.format.unit < 0.05 * ar.format.unit:
+    lanes = vector_lanes(terms, value)
+    variance = wide.roundings(
+        (length - 1) * (running if lanes is None else np.fmax(running, lanes))
+    )
+    if length < _PIECES or negligible(length, wide, ar):
         return Error(variance)
-    ulp = wide.format.ulp((np.abs(value) + np.abs(pieces).sum(0)) / 2)
-    absorbed = np.abs((terms * (np.abs(terms) <= ulp[..., None] / 2)).sum(-1))
-    repeated = repetition(terms)
-    ar.history.worst_case |= bool(repeated.any())
-    alike = stall(ulp, length, value / length, terms.var(-1))
-    bound = np.maximum(np.maximum(absorbed, alike), repeated * length * ulp / 2)
+    ulp = wide.format.ulp(highest(pieces, value))
+    repeated = repeated_terms(terms, ulp)
+    ar.history.worst_case |= repeated is not None
+    bound = greatest(absorbed_terms(terms, ulp), alike_terms(terms, value, ulp), repeated)
     return Error(variance, significant(bound, variance))
+
+
+@allowance
+def vector_lanes(terms: Array, value: Array) -> Array:
+    """running^2 >= (even terms - odd terms)^2 / 12
+
+    Vector lanes keep even and odd terms apart, and these may have opposite signs.
+    """
+    return np.square(2 * terms[..., ::2].sum(-1) - value) / 12
+
+
+@allowance
+def absorbed_terms(terms: Array, ulp: Array) -> Array:
+    """bound = |the sum of the terms that are under half a ULP of the running sum|
+
+    The accumulator may lose every one of them.
+    """
+    return np.abs((terms * (np.abs(terms) <= ulp[..., None] / 2)).sum(-1))
+
+
+@allowance
+def alike_terms(terms: Array, value: Array, ulp: Array) -> Array:
+    """bound = the `stall` of the terms
+
+    Terms that differ by less than a ULP of the running sum all round the same way.
+    """
+    length = terms.shape[-1]
+    return stall(ulp, length, value / length, terms.var(-1))
+
+
+@allowance
+def repeated_terms(terms: Array, ulp: Array) -> Array | None:
+    """bound = the `repetition` of the terms, times half a ULP for each
+
+    Equal terms round the same way.
+    """
+    share = repetition(terms)
+    return share * terms.shape[-1] * ulp / 2 if share.any() else None
+
+
+@allowance
+def sum_before_division(ar: Rounding, mean: Array, divisor: float) -> Array | None:
+    """variance = one more rounding of the mean, unless the count is a power of two
+
+    The sum may be stored before it is divided, or the reciprocal of the count may be.
+    """
+    return None if np.frexp(divisor)[0] == 0.5 else ar.roundings(np.square(mean))
 
 
 def _pieces(terms: Array, count: int) -> Array:
@@ -121,31 +238,35 @@ def _pieces(terms: Array, count: int) -> Array:
     return np.moveaxis(np.add.reduceat(terms, starts, -1), -1, 0)
 
 
-def sum_last(ar: Arithmetic, x: Estimate, divisor: float = 1) -> Estimate:
-    """The sum over the last axis, which is kept. It may be divided before or after it is stored."""
-    length, terms = x.shape[-1], x.value / divisor
-    ar.history.reduction = max(ar.history.reduction, length)
-    value = terms.sum(-1)
-    out = Estimate(
-        value,
-        None if x.variance is None else x.variance.sum(-1) / divisor**2,
-        None if x.samples is None else x.samples.sum(-1) / np.float32(divisor),
-        None if x.bound is None else x.bound.sum(-1) / divisor,
+def summed(x: Estimate, value: Array, divisor: float = 1) -> Estimate:
+    """`value`, with the errors of the last axis of `x` added up and divided. The axis is kept."""
+    return Estimate(
+        value[..., None],
+        None if x.variance is None else x.variance.sum(-1, keepdims=True) / divisor**2,
+        None if x.samples is None else x.samples.sum(-1, keepdims=True) / np.float32(divisor),
+        None if x.bound is None else x.bound.sum(-1, keepdims=True) / divisor,
+        None if x.overflow is None else overflow.mixed(x.overflow.any(-1, keepdims=True)),
     )
-    splits = ar.lowering.splits(length)
+
+
+@by_rows
+def sum_last(ar: Rounding, x: Estimate, divisor: float = 1) -> Estimate:
+    """The sum over the last axis, which is kept. It may be divided before or after it is stored."""
+    length, terms = x.shape[-1], x.value if divisor == 1 else x.value / divisor
+    ar.note_sum(length)
+    value = np.asarray(terms.sum(-1))
+    out = summed(x, value, divisor)
     if length < 3 and divisor == 1:
-        return ar.round(out).reshaped((*value.shape, 1))
+        return ar.round(out)
     error = Error(np.zeros(value.shape))
-    for count in splits:
+    for count in ar.lowering.splits(length):
         pieces = _pieces(terms, count)
         error |= between_shards(ar, pieces, value, stored=count < length or divisor != 1)
         if count == length:
-            ar.may_reach(divisor * (np.abs(value) + np.abs(pieces).sum(0)) / 2)
+            undivided = ar.may_reach(divisor * highest(pieces, value))
+            error |= Error(error.variance, may_overflow=undivided)
     if length:
         error = error.then(_accumulated(ar, terms, value))
-    if np.frexp(divisor)[0] != 0.5:
-        # The sum is stored first, or the reciprocal of the count is rounded.
-        reciprocal = ar.wide.operand(1 / np.float64(divisor)).reach() * np.abs(value * divisor)
-        rounded = ar.roundings(np.square(value))
-        error = error.then(Error(rounded, significant(reciprocal, rounded)))
-    return ar.round(out.loosened(error.bound), error.variance).reshaped((*value.shape, 1))
+    error = error._replace(variance=total(error.variance, sum_before_division(ar, value, divisor)))
+    kept = (None if part is None else np.asarray(part)[..., None] for part in error)
+    return stored_sum(ar, out, Error(*kept))  # type: ignore[arg-type]

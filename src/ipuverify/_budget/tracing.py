@@ -19,6 +19,7 @@ from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.narrowing import cast_given
 from ipuverify._budget.nesting import is_cache, mapped, named
 from ipuverify._budget.observing import ObservedFollower, Observer, budget_of, unjudged
+from ipuverify._budget.overflow import peak_without_masks
 from ipuverify._budget.tolerances import Limits
 from ipuverify._budget.torch_private import map_tensors
 from ipuverify._errors import UsageError
@@ -168,5 +169,5 @@ def _differs(budget: Budget, other: Budget | None) -> Array:
 def _half_peak(inputs: Sequence[object]) -> float:
     """The largest finite float16 input."""
     halves = (x for x in tensors_among(*inputs) if x.dtype == torch.float16)
-    sizes = (np.abs(x.detach().float().numpy()) for x in halves if x.numel() <= _LARGEST_ACTIVATION)
-    return max((float(size.max(initial=0, where=size < np.inf)) for size in sizes), default=0.0)
+    arrays = (x.detach().float().numpy() for x in halves if x.numel() <= _LARGEST_ACTIVATION)
+    return max(map(peak_without_masks, arrays), default=0.0)

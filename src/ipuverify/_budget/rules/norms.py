@@ -1,26 +1,26 @@
-"""Norms and softmax, as separately rounded steps. A fused kernel only errs less."""
+"""Norms, as separately rounded steps. A fused kernel only errs less."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.estimate import Estimate
+from ipuverify._budget.formats import Array
 from ipuverify._budget.rules.elementwise import power, rsqrt
 from ipuverify._budget.rules.reductions import mean_last, moments, total
-from ipuverify._budget.rules.selection import extreme
-from ipuverify._budget.rules.table import RULES, along, rule
-from ipuverify._budget.summation import sum_last
+from ipuverify._budget.rules.table import rule
+from ipuverify._budget.summation import stall
 
 Optional = Estimate | None
 
 
-def _rows(x: Any, normalized: Sequence[int]) -> Any:
+def _rows(x: Estimate, normalized: Sequence[int]) -> Estimate:
     """With the normalised axes as one."""
-    lead = x and x.shape[: len(x.shape) - len(normalized)]
-    return x and x.reshaped((*lead, math.prod(x.shape[len(lead) :])))
+    lead = x.shape[: len(x.shape) - len(normalized)]
+    return x.reshaped((*lead, math.prod(x.shape[len(lead) :])))
 
 
 def _inverse_root(ar: Arithmetic, variance: Estimate, eps: float) -> Estimate:
@@ -30,9 +30,17 @@ def _inverse_root(ar: Arithmetic, variance: Estimate, eps: float) -> Estimate:
 def _whitened(ar: Arithmetic, x: Estimate, eps: float) -> tuple[Estimate, ...]:
     mean, centred, variance = moments(ar, x)
     scale = _inverse_root(ar, variance, eps)
-    # torch computes x * scale - mean * scale, in float32.
-    apart = ar.wide.roundings(np.square(scale.value) * (x.value**2 + mean.value**2))
+    apart = scaled_before_centring(ar, x.value, mean.value, scale.value)
     return ar.disturbed(ar.mul(centred, scale), apart, x.value), mean, scale
+
+
+@allowance
+def scaled_before_centring(ar: Arithmetic, x: Array, mean: Array, scale: Array) -> Array:
+    """variance = float32 roundings of x scale and of mean scale
+
+    torch computes x * scale - mean * scale, which cancels far from zero.
+    """
+    return ar.wide.roundings(np.square(scale) * (np.square(x) + np.square(mean)))
 
 
 def _affine(ar: Arithmetic, x: Estimate, gain: Optional, bias: Optional = None) -> Estimate:
@@ -50,96 +58,92 @@ def layer_norm(
 
 
 @rule("native_group_norm")
-def group_norm(ar: Arithmetic, x: Estimate, gain: Any, bias: Any, *sizes: Any) -> tuple[Any, ...]:
-    batch, channels, area, groups, eps = sizes
+def group_norm(
+    ar: Arithmetic,
+    x: Estimate,
+    gain: Optional,
+    bias: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Estimate, ...]:
     y, *statistics = _whitened(ar, x.reshaped((batch, groups, channels * area // groups)), eps)
-    gain, bias = (p and p.reshaped((channels, 1)) for p in (gain, bias))
+    gain, bias = (None if each is None else each.reshaped((channels, 1)) for each in (gain, bias))
     y = _affine(ar, y.reshaped((batch, channels, area)), gain, bias)
     return y.reshaped(x.shape), *(each.reshaped((batch, groups)) for each in statistics)
 
 
 @rule("native_layer_norm_backward")
 def layer_norm_backward(
-    ar: Arithmetic, grad: Estimate, x: Estimate, shape: Sequence[int], *saved: Any
+    ar: Arithmetic,
+    grad: Estimate,
+    x: Estimate,
+    shape: Sequence[int],
+    mean: Estimate,
+    scale: Estimate,
+    gain: Optional,
+    *_: object,
 ) -> tuple[Estimate, ...]:
-    mean, scale, gain = (_rows(each, shape) for each in saved[:3])
-    grad, rows = _rows(grad, shape), _rows(x, shape)
-    whitened, scaled = ar.mul(ar.sub(rows, mean), scale), _affine(ar, grad, gain)
+    grad, rows, mean, scale = (_rows(each, shape) for each in (grad, x, mean, scale))
+    whitened = ar.mul(ar.sub(rows, mean), scale)
+    scaled = grad if gain is None else ar.mul(grad, _rows(gain, shape))
     along_x = ar.mul(whitened, mean_last(ar, ar.mul(scaled, whitened)))
     dx = ar.mul(ar.sub(ar.sub(scaled, along_x), mean_last(ar, scaled)), scale)
-    # torch expands the differences from the mean, in float32, and the products then cancel.
-    offset = np.square(mean.value * scale.value)
-    size = np.square(scaled.value * scale.value).mean(-1, keepdims=True)
-    dx = ar.disturbed(dx, ar.wide.roundings(2 * offset * size * (1 + whitened.value**2)))
-    apart = ar.wide.roundings(2 * offset * np.square(grad.value))
-    terms = ar.disturbed(ar.mul(grad, whitened), apart, rows.value), grad
+    offset = mean.value * scale.value
+    in_dx = np.square(scaled.value * scale.value).mean(-1, keepdims=True) * (1 + whitened.value**2)
+    dx = ar.disturbed(dx, expanded_differences(ar, offset, in_dx))
+    in_gain = expanded_differences(ar, offset, np.square(grad.value))
+    terms = ar.disturbed(ar.mul(grad, whitened), in_gain, rows.value), grad
     by_row = (each.reshaped((math.prod(each.shape[:-1]), each.shape[-1])) for each in terms)
     return dx.reshaped(x.shape), *(_over_rows(ar, each).reshaped(shape) for each in by_row)
 
 
+@allowance
+def expanded_differences(ar: Arithmetic, offset: Array, factor_square: Array) -> Array:
+    """variance = two float32 roundings of mean scale times its factor
+
+    The gradient of torch's layer norm multiplies x - mean out, and the products then cancel.
+    """
+    return ar.wide.roundings(2 * np.square(offset) * factor_square)
+
+
 def _over_rows(ar: Arithmetic, x: Estimate) -> Estimate:
-    """torch's CPU kernel keeps this running sum in the storage format, where an IPU does not."""
     out = total(ar, x, 0)
-    if ar.lowering.arithmetic == "ipu":
+    if ar.lowering.arithmetic == "ipu" or not x.size:
         return out
-    running = np.square(x.value.cumsum(0))
-    out = ar.disturbed(out, ar.roundings(running.sum(0), len(running)), running[-1] + 1)
-    ulp = ar.format.ulp(np.sqrt(running.max(0)))
-    alike = np.exp(-2 * np.pi**2 * x.value.var(0) / np.square(ulp))
-    return out.loosened((len(running) - 1) * ulp / 2 * alike)
+    running = x.value.cumsum(0)
+    out = ar.disturbed(out, stored_running_sum(ar, running), np.square(running[-1]) + 1)
+    return out.loosened(alike_rows(ar, x.value, running))
+
+
+@allowance
+def stored_running_sum(ar: Arithmetic, running: Array) -> Array:
+    """variance = a rounding of each running sum over the rows
+
+    For the gradients of a layer norm's gain and bias, torch's CPU kernel keeps that sum in the
+    storage format. An IPU does not.
+    """
+    return ar.roundings(np.square(running).sum(0), len(running))
+
+
+@allowance
+def alike_rows(ar: Arithmetic, terms: Array, running: Array) -> Array:
+    """bound = the `stall` of the rows, in that same sum
+
+    Rows that are alike all round the same way.
+    """
+    ulp = ar.format.ulp(np.abs(running).max(0))
+    return stall(ulp, len(terms) - 1, ulp, terms.var(0))
 
 
 @rule("_fused_rms_norm")
-def rms_norm(ar: Arithmetic, x: Estimate, shape: Sequence[int], gain: Optional, eps: Any) -> Any:
+def rms_norm(
+    ar: Arithmetic, x: Estimate, shape: Sequence[int], gain: Optional, eps: float | None
+) -> tuple[Estimate, Estimate]:
     rows, wide = _rows(x, shape), ar.wide
     eps = 2 * wide.format.unit if eps is None else eps
     scale = _inverse_root(wide, mean_last(wide, power(wide, rows, 2)), eps)
     y = _affine(ar, ar.mul(rows, scale).reshaped(x.shape), gain)
     return y, scale.reshaped((*scale.shape[:-1], *[1] * len(shape)))
-
-
-def _last(x: Estimate, dim: int) -> tuple[Estimate, Callable[[Estimate], Estimate]]:
-    """`x` with `dim` as its last axis, and the way back."""
-    axis = dim % len(x.shape) - len(x.shape) if x.shape else -1
-    return along(x, dim)[0], lambda y: y.moved(lambda p: np.moveaxis(p, -1, axis)).reshaped(x.shape)
-
-
-def _exponentials(ar: Arithmetic, x: Estimate) -> tuple[Estimate, ...]:
-    """The largest element, the others less that, their exponentials, and the sum of those."""
-    # Any shift gives the same result, so the error of this one does not matter.
-    top = extreme(Estimate(x.value))[0]
-    shifted = ar.to(ar.format.unbounded).sub(x, top)
-    powers = RULES["exp"](ar, shifted)
-    return top, shifted, powers, sum_last(ar.to(ar.format.unbounded), powers)
-
-
-@rule("_softmax")
-def softmax(ar: Arithmetic, x: Estimate, dim: int, half_to_float: bool = False) -> Estimate:
-    x, back = _last(x, dim)
-    *_, powers, whole = _exponentials(ar, x)
-    return back(ar.mul(powers, RULES["reciprocal"](ar, whole)))
-
-
-@rule("_log_softmax")
-def log_softmax(ar: Arithmetic, x: Estimate, dim: int, half_to_float: bool = False) -> Estimate:
-    x, back = _last(x, dim)
-    _, shifted, _, whole = _exponentials(ar, x)
-    return back(ar.sub(shifted, RULES["log"](ar, whole)))
-
-
-@rule("logsumexp")
-def logsumexp(ar: Arithmetic, x: Estimate, dim: Any, keepdim: bool = False) -> Estimate:
-    x, back = along(x, dim, keepdim)
-    top, *_, whole = _exponentials(ar, x)
-    return back(ar.add(RULES["log"](ar, whole), top))
-
-
-@rule("_softmax_backward_data")
-def softmax_backward(ar: Arithmetic, grad: Estimate, y: Estimate, dim: int, dtype: Any) -> Any:
-    weighted = ar.mul(grad, y)
-    return ar.sub(weighted, ar.mul(y, total(ar, weighted, dim, True)))
-
-
-@rule("_log_softmax_backward_data")
-def log_softmax_backward(ar: Arithmetic, grad: Estimate, y: Estimate, dim: int, dtype: Any) -> Any:
-    return ar.sub(grad, ar.mul(RULES["exp"](ar, y), total(ar, grad, dim, True)))

@@ -1,17 +1,22 @@
 """Matrix products, sums and what is made of them."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from ipuverify._budget import overflow
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic, through
-from ipuverify._budget.estimate import Estimate, linear
+from ipuverify._budget.estimate import Estimate, linear, unless_zero
+from ipuverify._budget.formats import Array
 from ipuverify._budget.matmul import matmul
 from ipuverify._budget.rules.elementwise import power, scaled, sqrt
 from ipuverify._budget.rules.selection import extreme
 from ipuverify._budget.rules.table import RULES, along, rule
-from ipuverify._budget.summation import sum_last
+from ipuverify._budget.summation import sum_last, summed
+
+Axes = int | Sequence[int] | None
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot")
@@ -30,8 +35,16 @@ def biased_product(
     if beta == 0:
         return y
     out = ar.add(y, scaled(ar, bias, beta))
-    # The accumulator may start at the bias.
-    return ar.disturbed(out, ar.wide.roundings(a.shape[-1] * np.square(beta * bias.value)))
+    return ar.disturbed(out, accumulator_starts_at_bias(ar, beta * bias.value, a.shape[-1]))
+
+
+@allowance
+def accumulator_starts_at_bias(ar: Arithmetic, bias: Array, length: int) -> Array:
+    """variance = a float32 rounding of the bias for each product
+
+    The accumulator may start at the bias, and not at zero. A mask is no bias.
+    """
+    return ar.wide.roundings(length * np.square(np.where(bias > -ar.format.largest, bias, 0)))
 
 
 CONTRACTIONS = {name for name in RULES if RULES[name] in (product, biased_product)}
@@ -42,47 +55,65 @@ def mean_last(ar: Arithmetic, x: Estimate, correction: float = 0) -> Estimate:
 
 
 @rule("sum")
-def total(ar: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def total(
+    ar: Arithmetic, x: Estimate, dim: Axes = None, keepdim: bool = False, **_: object
+) -> Estimate:
     merged, back = along(x, dim, keepdim)
     return back(sum_last(ar, merged))
 
 
 @rule("mean")
-def mean(ar: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def mean(
+    ar: Arithmetic, x: Estimate, dim: Axes = None, keepdim: bool = False, **_: object
+) -> Estimate:
     merged, back = along(x, dim, keepdim)
     return back(mean_last(ar, merged))
 
 
 @rule("prod")
-def prod(ar: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def prod(
+    ar: Arithmetic, x: Estimate, dim: Axes = None, keepdim: bool = False, **_: object
+) -> Estimate:
     """In any order, storing every partial product."""
     x, back = along(x, dim, keepdim)
     padded = np.pad(x.value, [(0, 0)] * (len(x.shape) - 1) + [(1, 1)], constant_values=1)
     before, after = np.cumprod(padded, -1), np.cumprod(padded[..., ::-1], -1)[..., ::-1]
-    terms = linear(x.value, (before[..., :-2] * after[..., 2:], x))
-    errors = terms.moved(lambda part: part.sum(-1))
-    y = Estimate(before[..., -1], errors.variance, errors.samples, errors.bound)
-    steps, highest = max(x.shape[-1] - 2, 0), np.maximum(np.abs(x.value), 1).prod(-1)
-    ar.may_reach(highest)
-    # The small factors may come first and underflow, and equal factors round alike.
-    lowest = np.abs(y.value) / highest
-    underflow = (
-        highest * ar.format.smallest_normal * (lowest > 0) * (lowest < ar.format.smallest_normal)
-    )
-    squares = steps * (np.square(y.value) + np.square(underflow))
-    y = y.loosened(np.minimum(underflow, np.abs(y.value)) if ar.format.flushes else None)
-    return back(ar.round(y, ar.roundings(squares) if steps else None))
+    y = summed(linear(x.value, (before[..., :-2] * after[..., 2:], x)), before[..., -1])
+    highest = np.maximum(np.abs(x.value), 1).prod(-1, keepdims=True)
+    y = overflow.possible(y, ar.may_reach(highest))
+    y = y.loosened(small_factors_first(ar, y.value, highest))
+    steps = x.shape[-1] - 2
+    return back(ar.round(y, ar.roundings(steps * np.square(y.value)) if steps > 0 else None))
+
+
+@allowance
+def small_factors_first(ar: Arithmetic, y: Array, highest: Array) -> Array | None:
+    """bound = the spacing of subnormals times the large factors, if the small ones underflow
+
+    A product may take its factors in any order. What is lost is at most twice the result.
+    """
+    format, lowest = ar.format, np.abs(y) / highest
+    step = format.smallest_normal if format.flushes else 2 * format.tiny
+    lost = np.minimum(step * highest, 2 * np.abs(y))
+    return unless_zero(np.where(lowest < format.smallest_normal, lost, 0))
 
 
 @rule("cumsum")
-def cumsum(ar: Arithmetic, x: Estimate, dim: int, **_: Any) -> Estimate:
+def cumsum(ar: Arithmetic, x: Estimate, dim: int, **_: object) -> Estimate:
     if not x.shape:
         return x
-    x.value  # noqa: B018 - numpy from here on
     axis = dim % len(x.shape) - len(x.shape)
-    sums = x.moved(lambda part: part.cumsum(axis))
-    # Each step's error stays in all later sums, and steps of one size round alike.
-    return ar.round(sums.loosened(np.abs(sums.value).cumsum(axis) * ar.wide.format.unit))
+    sums = x.with_value(x.value).moved(lambda part: part.cumsum(axis))
+    return ar.round(sums.loosened(earlier_steps(ar, sums.value, axis)))
+
+
+@allowance
+def earlier_steps(ar: Arithmetic, sums: Array, axis: int) -> Array:
+    """bound = a float32 roundoff of every running sum so far
+
+    Each step's error stays in all later sums, and steps of one size round alike.
+    """
+    return np.abs(sums).cumsum(axis) * ar.wide.format.unit
 
 
 def moments(ar: Arithmetic, x: Estimate, correction: float = 0) -> tuple[Estimate, ...]:
@@ -94,19 +125,31 @@ def moments(ar: Arithmetic, x: Estimate, correction: float = 0) -> tuple[Estimat
     average = mean_last(ar, x)
     centred = ar.sub(x, average)
     variance = mean_last(loose, power(loose, centred, 2), correction)
-    spread = np.abs(average.value) * np.sqrt(variance.value)
     if ar.lowering.variance == "stable":
-        # Welford's update carries the rounding of its running mean into the variance.
-        return average, centred, ar.disturbed(variance, ar.wide.roundings(4 * spread**2), spread)
+        cross = np.abs(average.value) * np.sqrt(variance.value)
+        return average, centred, ar.disturbed(variance, welfords_mean(ar, cross), cross)
     squares = mean_last(ar.wide, power(ar.wide, x, 2))
     gap = ar.wide.sub(squares, power(ar.wide, average, 2))
-    scale = x.shape[-1] / (x.shape[-1] - correction)
+    scale = np.divide(x.shape[-1], x.shape[-1] - correction)
     return average, centred, linear(variance.value, (None, variance), (scale, gap))
+
+
+@allowance
+def welfords_mean(ar: Arithmetic, cross: Array) -> Array:
+    """variance = a float32 rounding of 2 mean deviation
+
+    Welford's update carries the rounding of its running mean into the variance.
+    """
+    return ar.wide.roundings(np.square(2 * cross))
 
 
 @rule("var_mean")
 def var_mean(
-    ar: Arithmetic, x: Estimate, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ar: Arithmetic,
+    x: Estimate,
+    dim: Axes = None,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> tuple[Estimate, Estimate]:
     merged, back = along(x, dim, keepdim)
     average, _, variance = moments(ar, merged, 1 if correction is None else correction)
@@ -115,7 +158,11 @@ def var_mean(
 
 @rule("std_mean")
 def std_mean(
-    ar: Arithmetic, x: Estimate, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ar: Arithmetic,
+    x: Estimate,
+    dim: Axes = None,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> tuple[Estimate, Estimate]:
     merged, back = along(x, dim, keepdim)
     average, _, variance = moments(ar, merged, 1 if correction is None else correction)
@@ -128,7 +175,12 @@ RULES["std"] = lambda *args, **kwargs: std_mean(*args, **kwargs)[0]
 
 @rule("linalg_vector_norm")
 def norm(
-    ar: Arithmetic, x: Estimate, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
+    ar: Arithmetic,
+    x: Estimate,
+    ord: float = 2,
+    dim: Axes = None,
+    keepdim: bool = False,
+    **_: object,
 ) -> Estimate:
     sizes, back = along(through(np.abs, x), dim, keepdim)
     if math.isinf(ord):

@@ -1,0 +1,179 @@
+"""Holds each element to its own budget, and counts those that cannot be judged."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ipuverify._budget import overflow
+from ipuverify._budget.blocks import Block, blocks
+from ipuverify._budget.budget import Budget
+from ipuverify._budget.checks import Errors
+from ipuverify._budget.formats import FLOAT, FORMATS, Array, as_float64
+from ipuverify._budget.tolerances import Limits
+
+# An element cannot be judged once its limit is this share of its own size, of its row's, and of
+# the usual row's.
+_VAGUE = 0.5
+
+
+class Element(NamedTuple):
+    share: float  # of its limit
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    allowed: float
+
+
+@dataclass
+class Tally:
+    """Counts and extremes over all elements."""
+
+    worst: Element | None = None
+    outside: int = 0
+    not_finite: int = 0  # those that differ by a NaN or an infinity
+    overflowed: int = 0  # those that an overflow keeps from being judged
+    unjudged: int = 0  # the same, and those whose limit is too wide
+    unjudged_rows: int = 0
+    telling: int = 0  # all but the zeros that must be exact
+    numbers: int = 0  # those that are not NaN in the reference
+    exact: bool = True
+    sharpness: float = math.inf
+    over_ceiling: int = 0
+    ceiling_share: float = 0.0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    max_ulp: float = 0.0
+    rtol: float = 0.0
+    error_squares: float = 0.0
+    # The squares of error over deviation, and how many elements have a deviation.
+    scaled_squares: float = 0.0
+    scaled: int = 0
+
+
+class Elements:
+    """One pass over a result. It fills `tally`, and `errors` for the statistical checks."""
+
+    def __init__(self, actual: torch.Tensor, budget: Budget, limits: Limits) -> None:
+        self.budget, self.limits, self.tally = budget, limits, Tally()
+        history, estimate = budget.history, budget.estimate
+        # A cast of exact data, and nothing else, has one right answer.
+        self._lone_cast = None if history.computed else history.cast
+        # float64 does not tell all 64-bit integers apart.
+        wide = actual.dtype in (torch.int64, torch.uint64)
+        self._integers = estimate.stored if wide else None
+        self._deviations = budget.deviations(limits)
+        rounded_once = self._lone_cast is not None and budget.lowering.rounding == "nearest"
+        self.errors = None if estimate.samples is None or rounded_once else Errors(budget, limits)
+
+        value = np.atleast_1d(estimate.value).astype(np.float64, copy=False)
+        squares = np.einsum("...j,...j->...", value, value)
+        if not np.isfinite(squares.max()):
+            value = np.where(np.isfinite(value), value, 0)
+            squares = np.einsum("...j,...j->...", value, value)
+        self.typical = math.sqrt(squares.sum() / value.size)
+        sizes = np.sqrt(np.asarray(squares) / value.shape[-1])
+        usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+        self._row_sizes = np.maximum(sizes, usual)[..., None]
+        for block in blocks(estimate.shape):
+            self._take(actual.detach()[block], block)
+
+    def _take(self, given: torch.Tensor, block: Block) -> None:
+        budget, tally, estimate = self.budget, self.tally, self.budget.estimate
+        shape = (-1, given.shape[-1] if given.ndim else 1)
+
+        def rows(x: Array) -> Array:
+            return x[..., *block].reshape(*x.shape[: x.ndim - given.ndim], *shape)
+
+        actual = as_float64(given).reshape(shape)
+        value, spread, bound = rows(estimate.value), rows(budget.spread), rows(budget.systematic)
+        expected, allowed = value, self._deviations * spread + bound
+        if self._integers is not None:
+            actual, expected = given.numpy().reshape(shape), rows(self._integers.numpy())
+        elif self._lone_cast is not None:
+            expected = np.where(allowed > 0, self._cast(actual, value), value)
+            allowed = np.zeros(allowed.shape)
+        error = np.asarray(actual - expected, np.float64)
+        size, magnitude, not_finite = np.abs(error), np.abs(expected, dtype=np.float64), None
+        tally.numbers += size.size
+        if not size.max() < np.inf:
+            same = (actual == expected) | np.isnan(actual) & np.isnan(expected)
+            not_finite = ~np.isfinite(size) & ~same
+            # The reference itself may be infinite at a pole that a correct result just misses.
+            not_finite &= np.isfinite(expected) | np.isfinite(allowed)
+            size, magnitude = (np.where(np.isfinite(x), x, 0) for x in (size, magnitude))
+            tally.numbers -= int(np.count_nonzero(np.isnan(expected)))
+        shares = np.fmax(size / allowed, 0)
+        if not_finite is not None:
+            shares[not_finite] = np.inf
+        row_sizes = self._row_sizes[block[:-1]].reshape(-1, 1)
+        unjudged = allowed > _VAGUE * np.maximum(magnitude, row_sizes)
+        judged_error = error if expected is value else actual - value
+        if estimate.overflow is not None:
+            runs = rows(estimate.overflow) != 0
+            excused = runs[overflow.CLAMPED] | runs[overflow.INFINITE] & (shares > 1)
+            tally.overflowed += int(np.count_nonzero(excused))
+            unjudged |= excused
+            shares[excused] = size[excused] = 0
+            judged_error = np.where(excused, np.nan, judged_error)
+        if not_finite is not None:
+            tally.not_finite += int(np.count_nonzero(not_finite & (shares > 1)))
+
+        worst = int(shares.argmax())
+        if tally.worst is None or shares.flat[worst] > tally.worst.share:
+            places = zip(block, np.unravel_index(worst, given.shape), strict=True)
+            index = tuple((cut.start or 0) + int(place) for cut, place in places)
+            values = (x.flat[worst] for x in (actual, expected, allowed))
+            tally.worst = Element(float(shares.flat[worst]), index, *values)
+        tally.outside += int(np.count_nonzero(shares > 1))
+        self._count(unjudged, allowed, magnitude)
+        self._measure(size, magnitude, spread, bound)
+        if self.errors is not None and estimate.samples is not None:
+            self.errors.add(judged_error, value, spread, bound, rows(estimate.samples))
+
+    def _cast(self, actual: Array, value: Array) -> Array:
+        """What a lone cast must give. Stochastic rounding may give either neighbour."""
+        format, others = self._lone_cast, []
+        assert format is not None
+        if format.flushes:
+            others.append(np.where(np.abs(value) < format.smallest_normal, 0, np.nan))
+        if self.budget.lowering.rounding == "stochastic" and format.digits < FLOAT.digits:
+            others += [format.nearest(value, np.floor), format.nearest(value, np.ceil)]
+        taken = np.any([actual == other for other in others], 0)
+        return np.where(taken, actual, format.nearest(value))
+
+    def _count(self, unjudged: Array, allowed: Array, magnitude: Array) -> None:
+        tally, telling = self.tally, (allowed > 0) | (magnitude > 0) | unjudged
+        tally.exact &= not allowed.any()
+        tally.telling += int(np.count_nonzero(telling))
+        least = np.fmin.reduce(allowed / magnitude, None)
+        if unjudged.any():
+            least = (allowed / magnitude).min(initial=np.inf, where=~unjudged & (magnitude > 0))
+            tally.unjudged += int(np.count_nonzero(unjudged))
+            if unjudged.shape[-1] > 1:
+                whole = (unjudged == telling).all(-1) & (np.count_nonzero(unjudged, -1) > 1)
+                tally.unjudged_rows += int(np.count_nonzero(whole))
+        tally.sharpness = float(np.fmin(tally.sharpness, least))
+
+    def _measure(self, size: Array, magnitude: Array, spread: Array, bound: Array) -> None:
+        """The figures that a verdict reports, and the table's ceiling."""
+        tally, format, limits = self.tally, FORMATS.get(self.budget.dtype), self.limits
+        tally.max_abs = max(tally.max_abs, float(size.max()))
+        relative = size / np.where(magnitude > 0, magnitude, np.inf)
+        tally.max_rel = max(tally.max_rel, float(relative.max()))
+        in_ulp = size / format.ulp(magnitude) if format else size
+        tally.max_ulp = max(tally.max_ulp, float(in_ulp.max()))
+        if self.typical:
+            tally.rtol = max(tally.rtol, float((size / (magnitude + self.typical)).max()))
+        tally.error_squares += float(np.vdot(size, size))
+        # A systematic error counts as one that is uniform within its bound.
+        variance = np.square(spread) + np.square(bound) / 3
+        known = (variance > 0) & (variance < np.inf)
+        tally.scaled += int(np.count_nonzero(known))
+        tally.scaled_squares += float(np.vdot(size, np.where(known, size / variance, 0)))
+        if limits.rtol is not None or limits.atol is not None:
+            shares = np.fmax(size / ((limits.atol or 0) + (limits.rtol or 0) * magnitude), 0)
+            tally.over_ceiling += int(np.count_nonzero(shares > 1))
+            tally.ceiling_share = max(tally.ceiling_share, float(shares.max()))

@@ -1,0 +1,49 @@
+"""What happened on the way to a tensor, as opposed to each of its elements."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ipuverify._budget.formats import Format
+
+
+class Peak(NamedTuple):
+    """A magnitude that may not fit its format."""
+
+    size: float
+    format: Format
+
+    @property
+    def excess(self) -> float:
+        """Ranks peaks. An infinity that the reference itself holds is the least alarming."""
+        return self.size / self.format.largest if self.size < float("inf") else 0.0
+
+
+@dataclass
+class History:
+    unit: float = 0.0  # the coarsest unit roundoff, halved for a rounding that cannot lean
+    half_peak: float = 0.0  # the largest magnitude stored in float16
+    half_low: float = 0.0  # the same among negative numbers that may yet prove to be a mask
+    overflow: Peak | None = None  # the worst, for a message: the estimate says whom it reaches
+    reduction: int = 0  # the length of the longest sum
+    sums: int = 0  # how many ops with a sum follow one another
+    deep: bool = False  # whether the draws have overruled the variance: see `depth`
+    worst_case: bool = False  # whether repeated operands called for a worst-case bound
+    cast: Format | None = None  # the format of a cast of exact data
+    computed: bool = False  # whether anything but that cast may have rounded
+
+    def absorb(self, other: "History") -> None:
+        self.unit = max(self.unit, other.unit)
+        self.half_peak = max(self.half_peak, other.half_peak)
+        self.half_low = max(self.half_low, other.half_low)
+        if other.overflow:
+            self.note_overflow(other.overflow)
+        self.reduction = max(self.reduction, other.reduction)
+        self.sums = max(self.sums, other.sums)
+        self.deep |= other.deep
+        self.worst_case |= other.worst_case
+        self.computed |= other.computed or len({self.cast, other.cast} - {None}) > 1
+        self.cast = self.cast or other.cast
+
+    def note_overflow(self, peak: Peak) -> None:
+        if self.overflow is None or peak.excess > self.overflow.excess:
+            self.overflow = peak

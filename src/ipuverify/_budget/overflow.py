@@ -1,0 +1,96 @@
+"""Overflow belongs to elements, and goes only where they go.
+
+`Estimate.overflow` holds how far each element would be from its value in two further runs:
+
+    CLAMPED    what surely does not fit becomes the largest number, as on an IPU
+    INFINITE   all that may not fit becomes infinite, or NaN
+
+Both go through every op. Where they come back to the value, as after the exponential of a masked
+score, the overflow has been discarded.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ipuverify._budget.estimate import Estimate, total, unless_zero
+from ipuverify._budget.formats import HALF, Array, Format
+
+CLAMPED, INFINITE = 0, 1
+# Masks are -10,000 (which is -9,984 in bfloat16), or lower.
+_MASK = -9984.0
+# An overflow that moves an element by less than this share of a ULP has been discarded.
+_NEGLIGIBLE = 0.01
+
+
+def threshold(format: Format) -> float:
+    """The least magnitude that rounds to infinity."""
+    return format.largest + float(format.ulp(np.asarray(format.largest))) / 2
+
+
+def on_storing(x: Estimate, reach: Array, format: Format) -> Array | None:
+    """The overflow that storing `x` adds. An error as large as the value shows nothing."""
+    size, limit = np.abs(x.value), threshold(format)
+    finite = size < np.inf
+    surely = (size >= limit) & finite
+    maybe = surely | (size + reach >= limit) & (reach < size) & finite
+    if not maybe.any():
+        return None
+    clamped = np.where(surely, np.copysign(format.largest, x.value) - x.value, 0)
+    return np.stack([clamped, np.where(maybe, np.copysign(np.inf, x.value), 0)])
+
+
+def of_infinities(value: Array) -> Array | None:
+    """An IPU may clamp even an infinity that the reference holds."""
+    return unless_zero(np.stack([np.zeros(value.shape), np.where(np.isinf(value), value, 0)]))
+
+
+def possible(x: Estimate, mask: Array | None) -> Estimate:
+    """Marks elements that some correct lowering may turn into anything, NaN included."""
+    if mask is None or not mask.any():
+        return x
+    runs = np.stack([np.zeros(x.shape), np.where(np.broadcast_to(mask, x.shape), np.nan, 0)])
+    return x.with_overflow(total(runs, x.overflow))
+
+
+def still_felt(overflow: Array | None, ulp: Array) -> Array | None:
+    if overflow is None:
+        return None
+    faded = (np.abs(overflow) < _NEGLIGIBLE * ulp) & (ulp < np.inf)
+    return unless_zero(np.where(faded, 0, overflow))
+
+
+def mixed(reached: Array) -> Array:
+    """The overflow of sums, given for each run whether a term has any."""
+    return np.where(reached, np.nan, 0)
+
+
+def through(function: Callable[..., Array], value: Array, xs: Sequence[Estimate]) -> Array | None:
+    """Applies `function`, which gave `value`, to both runs."""
+    if all(x.overflow is None for x in xs):
+        return None
+    runs = np.zeros((2, *value.shape))
+    for run in (CLAMPED, INFINITE):
+        operands, moved, lost = [], np.False_, np.False_
+        for x in xs:
+            if x.overflow is None:
+                operands.append(x.value)
+                continue
+            shift = x.overflow[run]
+            clamped_infinity = np.isinf(x.value) & (shift == x.value)
+            end = np.where(clamped_infinity, np.copysign(HALF.largest, x.value), x.value + shift)
+            operands.append(end)
+            moved, lost = moved | (shift != 0), lost | np.isnan(shift)
+        if moved.any():
+            result = np.where(lost, np.nan, function(*operands))
+            runs[run] = np.where(moved & (result != value), result - value, 0)
+    return unless_zero(runs)
+
+
+def peak_without_masks(x: Array) -> float:
+    """The largest finite magnitude of an input. A mask is one very low number, many times over."""
+    finite = np.isfinite(x)
+    lowest = x.min(initial=0, where=finite)
+    if lowest <= _MASK and (lowest == -HALF.largest or np.count_nonzero(x == lowest) > 1):
+        finite &= x != lowest
+    return float(np.abs(x).max(initial=0, where=finite))

@@ -1,0 +1,339 @@
+"""Storing a value: its rounding error, which elements share it, and whether it fits."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ipuverify._budget import depth, noise, overflow
+from ipuverify._budget.allowance import allowance
+from ipuverify._budget.blocks import by_rows
+from ipuverify._budget.estimate import REACH, Estimate, draws_to_keep, total, unless_zero
+from ipuverify._budget.formats import FLOAT, HALF, Array, Format
+from ipuverify._budget.history import History, Peak
+from ipuverify._budget.lowering import Lowering
+from ipuverify._budget.tolerances import Limits
+
+# An error that is uniform over one ULP has this variance, and its square has the second.
+_UNIFORM, _UNIFORM_SQUARE = 1 / 12, 1 / 180
+# Values this many to a ULP apart are told apart. Closer ones round alike.
+_PLACES = 16
+# Errors are not uniform if their sum, or that of their squares, is this many deviations out.
+_UNEVEN = 5
+_FEWEST_FOR_A_PATTERN = 8
+# How many elements are looked at to tell what most of a tensor is like. A prime, so that the
+# stride does not keep to one column.
+_LOOK = 61
+# A value this close to the largest number can be carried past it by its own error.
+_NEARLY = 0.97
+
+
+class Addend(NamedTuple):
+    """The smaller operand of an addition, whose larger one is a stored number."""
+
+    value: Array
+    variance: Array | float
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Stores the results of one op in `format`, and notes them in `history`."""
+
+    format: Format
+    lowering: Lowering
+    limits: Limits
+    history: History
+    # How many sums lay behind the op's operands. It is taken from `history`.
+    sums: int = -1
+    # How many draws each result gets, while a tensor is worked on in blocks.
+    draws: int = 0
+
+    def __post_init__(self) -> None:
+        if self.sums < 0:
+            object.__setattr__(self, "sums", self.history.sums)
+
+    def to(self, format: Format) -> Self:
+        return replace(self, format=format)
+
+    @property
+    def wide(self) -> Self:
+        """That of accumulators: float32 at least."""
+        return self if self.format.digits >= FLOAT.digits else self.to(FLOAT)
+
+    @property
+    def stochastic(self) -> bool:
+        return self.lowering.rounding == "stochastic" and self.format.digits < FLOAT.digits
+
+    @property
+    def deep(self) -> bool:
+        return self.sums >= depth.SHALLOW_SUMS
+
+    @property
+    def _per_ulp(self) -> float:
+        """The variance of a rounding in ULP squared. A stochastic one may go the long way."""
+        return 2 * _UNIFORM if self.stochastic else _UNIFORM
+
+    def drawing_for(self, size: int, operands: list[Estimate], multiplications: int = 0) -> Self:
+        """With the number of draws fixed, for a result of `size` elements."""
+        # The largest operand with an error shows best if values repeat. A weight is never read.
+        noisy = [x for x in operands if not x.exact]
+        like = max(noisy, key=lambda x: x.size) if noisy else operands[0]
+        count = noise.affordable(size, self.deep, like, multiplications)
+        if not self.deep:
+            count = min(count, draws_to_keep(*operands) or count)
+        return replace(self, draws=count)
+
+    def rounding(self, size: Array) -> Array:
+        """The variance from rounding a value of this size."""
+        return np.square(self.format.ulp(size)) * self._per_ulp
+
+    def roundings(self, squares: Array | None, count: int = 0) -> Array:
+        """The variance from rounding values whose squares sum to `squares`, each at the least
+        favourable mantissa, where a ULP is two roundoffs. `count` of them may be subnormal.
+        """
+        if squares is None:
+            return np.zeros(())
+        variance = squares * ((2 * self.format.unit) ** 2 * self._per_ulp)
+        if not count:
+            return variance
+        return total(variance, subnormal_steps(self.format, squares, count * self._per_ulp))
+
+    def may_reach(self, magnitudes: Array) -> Array | None:
+        """Which of these, that some correct lowering has to store, may not fit."""
+        limit = _NEARLY * self.format.largest
+        if magnitudes.max(initial=0) <= limit:
+            return None
+        beyond = (magnitudes > limit) & (magnitudes < np.inf)
+        if not beyond.any():
+            return None
+        self.history.note_overflow(Peak(float(magnitudes[beyond].max()), self.format))
+        return beyond
+
+    def note_sum(self, length: int) -> None:
+        history = self.history
+        history.reduction = max(history.reduction, length)
+        history.sums = max(history.sums, self.sums + 1)
+        # What is added up was no mask.
+        history.half_peak, history.half_low = max(history.half_peak, history.half_low), 0.0
+
+    def operand(self, x: Estimate | float) -> Estimate:
+        if isinstance(x, Estimate):
+            return x
+        value = np.asarray(x, np.float64)
+        return Estimate(value, bound=rounded_constant(self.format, value))
+
+    def disturbed(self, x: Estimate, variance: Array | None, key: Array | None = None) -> Estimate:
+        """Adds a new random error, which elements with the same `key` share."""
+        if variance is None:
+            return x
+        count = self.draws or noise.affordable(x.size, self.deep, x)
+        if x.samples is not None and not self.deep and not self.draws:
+            count = min(count, len(x.samples))
+        key = np.broadcast_to(x.value if key is None else key, x.shape)
+        places = equal_numbers_part(x.size) if self.stochastic else None
+        samples = total(noise.draw(key, np.sqrt(variance), count, places), x.draws(count))
+        return Estimate(x.value, total(variance, x.variance), samples, x.bound, x.overflow)
+
+    @by_rows
+    def round(
+        self,
+        x: Estimate,
+        steps: Array | None = None,
+        addend: Addend | None = None,
+        leans: bool = True,
+        alike: Array | None = None,
+    ) -> Estimate:
+        """Stores `x`.
+
+        Args:
+            steps: the variance of the op's inner roundings.
+            addend: what was added to a larger stored number to give `x`.
+            leans: whether `x` may favour one side of the format's numbers.
+            alike: where it is not zero, elements with the same number round alike.
+        """
+        format, size = self.format, np.abs(x.value)
+        ulp = format.ulp(size)
+        x, finite = self._in_range(x, steps, ulp)
+        variance = np.square(ulp) * self._per_ulp
+        if x.exact and steps is None:
+            lost = np.abs(format.nearest(size) - size)
+            if format.flushes:
+                lost = np.where(size < format.smallest_normal, size, lost)
+            if not (lost > 0).any():
+                return x
+            known = known_error(lost, ulp, self.stochastic)
+            variance = (variance if known is None else np.maximum(variance, known)) * (lost > 0)
+        elif addend is not None and not self.stochastic:
+            # An addition can lose no more than its smaller operand.
+            variance = np.minimum(variance, np.square(addend.value) + addend.variance)
+        variance, bound = total(variance, steps), None
+        smallest = format.smallest_normal if format.flushes else format.tiny
+        if not size.min(initial=np.inf) >= smallest:
+            # A zero without an error is stored as it is.
+            variance = variance * ((size > 0) | (total(size, x.variance, steps) != 0))
+            vanishing = np.where(size < smallest, size, 0)
+            bound = underflow(vanishing)
+            if format.flushes:
+                variance = total(variance, flush_to_zero(vanishing))
+        if size.size > _FEWEST_FOR_A_PATTERN and not _blurred(x, steps, ulp):
+            bound = total(bound, rounding_in_step(format, size, ulp))
+        self.history.unit = max(self.history.unit, format.unit if leans else format.unit / 2)
+        self.history.computed = True
+        self.history.deep |= self.deep
+        if self.deep:
+            x = depth.held_by_element(x)
+        out = self.disturbed(x, variance, self._key(x, ulp, addend, alike)).loosened(bound)
+        if not finite:
+            bare = Estimate(x.value, overflow=x.overflow)
+            out = Estimate.select(np.isfinite(x.value), out, bare)
+        if self.deep and out.samples is not None:
+            return depth.bound_as_draws(out, len(out.samples))
+        return out
+
+    def _key(self, x: Estimate, ulp: Array, addend: Addend | None, alike: Array | None) -> Array:
+        """Elements with the same key get the same draws."""
+        key = None
+        if addend is not None and not self.stochastic:
+            key = same_addend(addend.value, ulp)
+        if key is None:
+            key = near_values(x.value, ulp)
+        if key is None:
+            key = x.value
+        return key if alike is None else np.where(alike == 0, key, alike)
+
+    def _in_range(self, x: Estimate, steps: Array | None, ulp: Array) -> tuple[Estimate, bool]:
+        """`x` with the overflow that storing it brings, and whether all of its value is finite."""
+        format, history, value = self.format, self.history, x.value
+        runs = overflow.still_felt(x.overflow, ulp)
+        high, low = float(value.max(initial=0)), -float(value.min(initial=0))
+        finite = high + low < np.inf
+        if not finite:
+            numbers = np.where(np.isfinite(value), value, 0)
+            high, low = float(numbers.max()), -float(numbers.min())
+        if format == HALF:
+            history.half_peak = max(history.half_peak, high)
+            history.half_low = max(history.half_low, low)
+            if not finite and self.lowering.arithmetic == "ipu":
+                runs = total(runs, overflow.of_infinities(value))
+                history.note_overflow(Peak(np.inf, HALF))
+        if max(high, low) > format.largest / 2:
+            reach = x.reach() if steps is None else x.reach() + REACH * np.sqrt(steps)
+            added = overflow.on_storing(x, reach, format)
+            if added is not None:
+                history.note_overflow(Peak(max(high, low), format))
+                runs = total(runs, added)
+        return x.with_overflow(runs), finite
+
+
+def _blurred(x: Estimate, steps: Array | None, ulp: Array) -> bool:
+    """Whether the value's own error hides where most elements fall between two stored numbers.
+
+    The rounding of an exact value counts too, since `known_error` covers it.
+    """
+    if x.variance is None:
+        return steps is None
+    stride = 1 + ulp.size // _LOOK
+    sharp = _PLACES**2 * x.variance.flat[::stride] < np.square(ulp.flat[::stride])
+    return bool(2 * np.count_nonzero(sharp) <= sharp.size)
+
+
+@allowance
+def rounded_constant(format: Format, value: Array) -> Array | None:
+    """bound = |round(c) - c|
+
+    A number in the formula may be held in the storage format, or in a wider one.
+    """
+    error = np.abs(format.nearest(value) - value)
+    return error if error > 0 else None
+
+
+@allowance
+def known_error(lost: Array, ulp: Array, stochastic: bool) -> Array:
+    """variance >= lost^2, or lost (ulp - lost) if stochastic
+
+    What rounding takes from an exact value is known, and ties lose more than the average.
+    """
+    return lost * (ulp - lost if stochastic else lost)
+
+
+@allowance
+def subnormal_steps(format: Format, squares: Array, weight: float) -> Array:
+    """variance = count step^2 / 12, where step is the spacing of subnormals
+
+    A running sum that is subnormal is rounded more coarsely than its size suggests.
+    """
+    step = 2 * format.smallest_normal if format.flushes else format.tiny
+    return (squares > 0) * (weight * step**2)
+
+
+@allowance
+def underflow(vanishing: Array) -> Array | None:
+    """bound = |x| for what is too small to store, if a quarter of a row or column is
+
+    Values that vanish all err towards zero, so their errors add up.
+    """
+    columns = vanishing.shape[-1] if vanishing.ndim else 1
+    enough = max(1, min(columns, vanishing.size // columns) // 4)
+    return vanishing if np.count_nonzero(vanishing) >= enough else None
+
+
+@allowance
+def flush_to_zero(vanishing: Array) -> Array | None:
+    """variance = x^2 for a subnormal x
+
+    float32 and bfloat16 kernels may flush it to zero, or keep it.
+    """
+    return unless_zero(np.square(vanishing))
+
+
+@allowance
+def rounding_in_step(format: Format, size: Array, ulp: Array) -> Array | None:
+    """bound = |round(x) - x|, in rows whose errors are far from uniform
+
+    Values may keep to one place between stored numbers, in a row or all together. A ramp's do,
+    and so does a stored row that is scaled by almost one.
+    """
+    places = size / ulp
+    errors = np.rint(places) - places
+    if np.isnan(errors.max()):
+        errors = np.nan_to_num(errors)
+    sums, squares = errors.sum(-1), np.einsum("...j,...j->...", errors, errors)
+
+    def uneven(sums: Array, squares: Array, count: int) -> Array:
+        shifted = np.abs(sums) > _UNEVEN * (count * _UNIFORM) ** 0.5
+        return shifted | (squares > count * _UNIFORM + _UNEVEN * (count * _UNIFORM_SQUARE) ** 0.5)
+
+    rows = uneven(sums, squares, size.shape[-1])
+    others = size.size - size.shape[-1] * int(np.count_nonzero(rows))
+    rows = rows | uneven(sums.sum(where=~rows), squares.sum(where=~rows), others)
+    return np.abs(errors) * ulp * rows[..., None] if rows.any() else None
+
+
+@allowance
+def near_values(value: Array, ulp: Array) -> Array:
+    """key = x, cut to a sixteenth of a ULP
+
+    Values that close round the same way, so their errors add up.
+    """
+    return np.trunc(value / ulp * _PLACES) * ulp
+
+
+@allowance
+def same_addend(addend: Array, ulp: Array) -> Array:
+    """key = the addend, to an eighth of the sum's ULP
+
+    The error of a stored number plus a smaller one follows from the smaller alone, so that a bias
+    moves a whole column.
+    """
+    key = np.rint(addend / ulp * (_PLACES / 2))
+    return np.where(key == 0, addend, key)
+
+
+@allowance
+def equal_numbers_part(size: int) -> Array:
+    """key = the element's place too, in every other draw
+
+    Stochastic rounding takes equal numbers apart, so their errors do not cancel. The other draws
+    stand for the ops that round to nearest all the same.
+    """
+    return np.arange(size, dtype=np.uint32)
