@@ -4,25 +4,15 @@ import math
 
 import pytest
 
-from ipuverify._targets.support import takes_group
-from ipuverify.strategies import divisors
-
 # PopTransformer builds the codelets of NormCE, Int4ToHalf and KVCache for no IPU Model.
 on_real_chips = pytest.mark.rows(target=["emulator", "torch", "ipu_hw"])
 
 
-def promised(grouping):
-    """Whether a core collective may be given this grouping."""
-    return takes_group(grouping["replicas"], grouping["stride"], grouping["group_size"])
+def promised(verify, case, stride, group_size):
+    """Whether the target is to get a core collective, or RTS, over groups of this kind.
 
-
-def promised_on_mesh(mesh, stride, group_size):
-    replicas = math.prod(mesh.get(axis, 1) for axis in ("data_parallel", "shards", "hidden_shards"))
-    return takes_group(replicas, stride, group_size)
-
-
-def shard_factors(mesh, *strides):
-    """The RTS factors for variables whose data-parallel copies lie at these strides."""
-    return divisors("data_parallel")(mesh).filter(
-        lambda factor: all(promised_on_mesh(mesh, stride, factor) for stride in strides)
-    )
+    popxl's guide to replication allows a stride above 1 only in groups that span all replicas.
+    popxl-addons' strided collectives take any grouping.
+    """
+    replicas = math.prod(verify.row.mesh(case).values())
+    return not verify.target.scarce or 1 in (stride, group_size) or stride * group_size == replicas

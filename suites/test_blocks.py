@@ -1,9 +1,9 @@
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ipuverify.strategies import cases, epsilons, meshes, multiples, sizes, widths
-from ipuverify.suites.promises import shard_factors
+from ipuverify.strategies import cases, divisors, epsilons, meshes, multiples, sizes, widths
+from ipuverify.suites.promises import promised
 
 SIZES = {"tokens": sizes(8), "intermediate": multiples("shards"), "eps": epsilons()}
 ONE_D = meshes(data_parallel=4, shards=16, hidden_shards=1)
@@ -13,11 +13,8 @@ ACTIVATIONS = st.sampled_from(["gated_silu", "gated_gelu", "gelu", "relu"])
 
 def rts_factors(drawn):
     """None keeps whole weights on each replica, which is all that a lone replica can do."""
-    shards, hidden_shards = drawn["shards"], drawn["hidden_shards"]
-    if drawn["data_parallel"] * shards * hidden_shards == 1:
-        return None
-    # The copies of the MLP's weights, and of the gain, lie so far apart.
-    return shard_factors(drawn, shards * hidden_shards, hidden_shards) | st.none()
+    alone = drawn["data_parallel"] * drawn["shards"] * drawn["hidden_shards"] == 1
+    return None if alone else divisors("data_parallel")(drawn) | st.none()
 
 
 @pytest.mark.layer("llama_block", "llama_block_gradient")
@@ -25,6 +22,10 @@ def rts_factors(drawn):
     case=cases(ONE_D | TWO_D, shard_over=rts_factors, hidden=multiples("hidden_shards"), **SIZES)
 )
 def test_tensor_parallelism_and_rts_do_not_change_the_block(verify, case):
+    inner, factor = case.params["hidden_shards"], case.params["shard_over"] or 1
+    # The copies of the gain, and of the MLP's weights, lie so far apart.
+    for stride in (inner, inner * case.params["shards"]):
+        assume(promised(verify, case, stride, factor))
     verify(case)
 
 

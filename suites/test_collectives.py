@@ -21,11 +21,12 @@ ALL_REDUCES = {
 REDUCE_SCATTERS = {"add": ["core", "strided"], "mean": ["core", "strided"]}
 
 
-def verify_if_promised(verify, case):
-    """Only addons' strided forms are promised for every grouping on an SDK target."""
-    strided = case.params.get("form") in STRIDED or case.params.get("mode") == "flat"
-    assume((strided and verify.row.frontend == "popxl") or promised(case.params))
-    verify(case)
+def supported(verify, case):
+    params = case.params
+    strided = params.get("form") in STRIDED or params.get("mode") == "flat"
+    if strided and verify.row.frontend == "popxl":
+        return True
+    return promised(verify, case, params["stride"], params["group_size"])
 
 
 def reductions(operators, forms, default, **options):
@@ -47,21 +48,24 @@ def reductions(operators, forms, default, **options):
 @pytest.mark.rows(dtype=FLOATS)
 @given(case=reductions(["add", "mean", "square_add", "min", "max"], ALL_REDUCES, CORE))
 def test_every_member_gets_its_groups_reduction(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @pytest.mark.layer("all_reduce")
 @pytest.mark.rows(dtype="int32")
 @given(case=reductions(["add", "square_add", "min", "max"], ALL_REDUCES, CORE))
 def test_integers_are_reduced_exactly(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @pytest.mark.layer("all_reduce")
 @pytest.mark.rows(frontend=["popxl", "torch"], dtype="bool")
 @given(case=reductions(["and", "or"], {}, ["core", "in_place"], **EXACT))
 def test_truth_values_are_reduced_exactly(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @pytest.mark.layer("all_reduce")
@@ -69,31 +73,32 @@ def test_truth_values_are_reduced_exactly(verify, case):
 @given(case=cases(groupings(), shape=shapes(), operator="mul", distributions=["normal"]))
 def test_gloo_multiplies(verify, case):
     """popxl does not: see the findings."""
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @pytest.mark.layer("all_reduce")
 @pytest.mark.rows(frontend="popxl", dtype="int32")
 def test_every_grouping_sums_its_own_members(verify):
-    verify.each(
-        Case(grouping | {"shape": [3], "operator": "add"})
-        for grouping in every_grouping(verify.profile.replicas)
-        if promised(grouping)
-    )
+    groups = every_grouping(verify.profile.replicas)
+    sums = (Case(grouping | {"shape": [3], "operator": "add"}) for grouping in groups)
+    verify.each(case for case in sums if supported(verify, case))
 
 
 @pytest.mark.layer("reduce_scatter")
 @pytest.mark.rows(dtype=FLOATS)
 @given(case=reductions(["add", "mean", "square_add"], REDUCE_SCATTERS, ["core"]))
 def test_each_member_gets_its_run_of_the_reduction(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @pytest.mark.layer("reduce_scatter")
 @pytest.mark.rows(dtype="int32")
 @given(case=reductions(["add", "min", "max"], REDUCE_SCATTERS, ["core"]))
 def test_each_member_gets_its_run_of_the_integers(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 def gather_axes(drawn):
@@ -107,7 +112,8 @@ MODES = st.sampled_from(["concat", "new_axis", "auto", "flat"])
 @pytest.mark.layer("all_gather")
 @given(case=cases(groupings(), shape=SHAPES, mode=MODES, axis=gather_axes, **EXACT))
 def test_every_member_gets_its_groups_tensors_in_order(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)
 
 
 @st.composite
@@ -123,4 +129,5 @@ def slices(draw):
 @pytest.mark.layer("replicated_slice")
 @given(case=cases(slices(), **EXACT))
 def test_each_member_keeps_its_own_slice(verify, case):
-    verify_if_promised(verify, case)
+    assume(supported(verify, case))
+    verify(case)

@@ -1,11 +1,11 @@
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ipuverify import Case
 from ipuverify.references.groupings import divisors, every_assignment, every_grouping
 from ipuverify.strategies import cases, groupings, meshes, sizes
-from ipuverify.suites.promises import promised_on_mesh
+from ipuverify.suites.promises import promised
 
 EXACT = {"distributions": ["distinct"], "stochastic": False}
 
@@ -44,12 +44,8 @@ def test_larger_explicit_assignments_are_kept(verify, case):
     verify(case)
 
 
-MESHES = meshes(data_parallel=4, shards=4, hidden_shards=4).filter(
-    lambda mesh: promised_on_mesh(mesh, mesh["hidden_shards"], mesh["shards"])
-)
-
-
 @pytest.mark.layer("mesh_groups")
-@given(case=cases(MESHES, columns=sizes(3), **EXACT))
+@given(case=cases(meshes(data_parallel=4, shards=4, hidden_shards=4), columns=sizes(3), **EXACT))
 def test_each_group_of_a_2d_mesh_gathers_its_own_replicas(verify, case):
+    assume(promised(verify, case, case.params["hidden_shards"], case.params["shards"]))
     verify(case)

@@ -1,7 +1,7 @@
 """PopTransformer's custom ops. Its RMS norm, MLP and collectives share the popxl suites."""
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ipuverify import Case
@@ -95,12 +95,9 @@ def test_zeros_pad_an_mlp_that_the_shards_do_not_divide(verify):
 
 @pytest.mark.layer("all_reduce")
 @pytest.mark.rows(frontend="poprt", dtype=["float32", "int32"])
-@given(
-    case=cases(
-        groupings().filter(promised), shape=shapes(), operator="mul", distributions=["normal"]
-    )
-)
+@given(case=cases(groupings(), shape=shapes(), operator="mul", distributions=["normal"]))
 def test_an_onnx_all_reduce_multiplies(verify, case):
+    assume(promised(verify, case, case.params["stride"], case.params["group_size"]))
     verify(case)
 
 

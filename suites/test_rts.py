@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ipuverify import Case
@@ -16,12 +16,10 @@ SHARDED = st.sampled_from(["variable", "buffer"])
 COPY = {"update": "copy", "distributions": ["distinct"], "stochastic": False, "steps": 2}
 
 
-def shards_are_promised(grouping, factor):
-    return promised(grouping | {"group_size": factor})
-
-
-def rts_factors(drawn):
-    return divisors("group_size")(drawn).filter(lambda factor: shards_are_promised(drawn, factor))
+def supported(verify, case):
+    """The shards of a transpose that is not constant lie side by side."""
+    stride = 1 if case.params.get("transposed") else case.params["stride"]
+    return promised(verify, case, stride, case.params.get("shard_over", 1))
 
 
 def every_sharding(most_replicas):
@@ -29,11 +27,7 @@ def every_sharding(most_replicas):
     for each in definitions.every_grouping(most_replicas):
         replicas, stride, size = each.values()
         if replicas > 1:
-            yield from (
-                each | {"shard_over": k}
-                for k in definitions.divisors(size)
-                if shards_are_promised(each, k)
-            )
+            yield from (each | {"shard_over": k} for k in definitions.divisors(size))
         if stride > 1 and stride * size < replicas:
             flipped = each | {"transposed": True}
             yield from (flipped | {"shard_over": k} for k in definitions.divisors(stride))
@@ -44,19 +38,20 @@ def every_sharding(most_replicas):
 def test_every_valid_sharding_keeps_what_is_written(verify):
     # No factor divides 67, so those shards are padded.
     ways = itertools.cycle(itertools.product(["variable", "buffer"], [[67], [4, 12], [5, 3, 2]]))
-    verify.each(
+    copies = (
         Case(each | {"storage": storage, "shape": shape, "update": "copy", "steps": 2}, "distinct")
         for each, (storage, shape) in zip(
             every_sharding(verify.profile.replicas), ways, strict=False
         )
     )
+    verify.each(case for case in copies if supported(verify, case))
 
 
 @pytest.mark.layer("rts_variable")
 @given(
     case=cases(
         GROUPINGS,
-        shard_over=rts_factors,
+        shard_over=divisors("group_size"),
         storage=SHARDED,
         shape=SHAPES,
         update="add",
@@ -65,13 +60,14 @@ def test_every_valid_sharding_keeps_what_is_written(verify):
     )
 )
 def test_an_update_in_place_lasts_from_run_to_run(verify, case):
+    assume(supported(verify, case))
     verify(case)
 
 
 RETRIEVAL = st.sampled_from(["all_replicas", "one_per_group"])
 IN_SHARDS = cases(
     GROUPINGS,
-    shard_over=rts_factors,
+    shard_over=divisors("group_size"),
     storage=SHARDED,
     shape=SHAPES,
     retrieval_mode="all_replicas",
@@ -83,6 +79,7 @@ WHOLE = cases(GROUPINGS, storage="remote", shape=SHAPES, retrieval_mode=RETRIEVA
 @pytest.mark.layer("rts_variable")
 @given(case=IN_SHARDS | WHOLE)
 def test_remote_and_sharded_variables_are_read_back_in_either_mode(verify, case):
+    assume(supported(verify, case))
     verify(case)
 
 

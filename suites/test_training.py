@@ -1,21 +1,17 @@
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ipuverify.strategies import cases, meshes, multiples, sizes
-from ipuverify.suites.promises import shard_factors
-
-
-def rts_factors(drawn):
-    return shard_factors(drawn, drawn["shards"])
+from ipuverify.strategies import cases, divisors, meshes, multiples, sizes
+from ipuverify.suites.promises import promised
 
 
 @pytest.mark.layer("adam_steps")
 @given(
     case=cases(
         meshes(data_parallel=8, shards=4).filter(lambda mesh: mesh["data_parallel"] > 1),
-        shard_over=rts_factors,
-        state_shard_over=rts_factors,
+        shard_over=divisors("data_parallel"),
+        state_shard_over=divisors("data_parallel"),
         tokens=sizes(4),
         hidden=sizes(24),
         intermediate=multiples("shards", of=sizes(24)),
@@ -29,4 +25,6 @@ def rts_factors(drawn):
     )
 )
 def test_each_sharded_step_of_adam_is_that_of_the_whole_model(verify, case):
+    for factor in ("shard_over", "state_shard_over"):
+        assume(promised(verify, case, case.params["shards"], case.params[factor]))
     verify(case)

@@ -6,7 +6,6 @@ from typing import Self
 
 import pytest
 
-from ipuverify import _targets
 from ipuverify._budget import Tolerances
 from ipuverify._errors import Mismatch, UsageError
 from ipuverify._jobs.suites.profiles import PROFILES
@@ -65,9 +64,7 @@ class Running:
         test.stash[VERIFIER] = self._suite.verifier(
             row, target, test.function, name=name_of(test), finding=finding
         )
-        _targets.running = target
         yield test.stash[VERIFIER]
-        _targets.running = None
         target.close()
         del test.stash[VERIFIER]
 

@@ -12,8 +12,6 @@ from ipuverify._targets.settings import Settings
 if TYPE_CHECKING:
     from ipuverify._targets.base import Target
 
-running: Target | None = None
-
 
 def open_target(name: str, options: object = None) -> Target:
     """`options` are a command's parsed arguments, or pytest's. May raise Unavailable."""
