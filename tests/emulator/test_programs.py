@@ -98,6 +98,10 @@ def test_host_types_have_the_sdks_dtypes(given, name):
     assert popxl.dtype.as_dtype(given).name == name
 
 
+def test_a_python_integer_out_of_range_wraps_under_any_numpy(run):
+    assert run(lambda t: t + -1, np.uint32([[0, 5]])).tolist() == [[2**32 - 1, 4]]
+
+
 def whole(t):
     return ops.cast(t, popxl.int32)
 

@@ -57,6 +57,8 @@ def to_numpy(
     elif wanted is None:
         x = np.asarray(x)
         wanted = downcast_np_dtypes.get(x.dtype) if downcast else None
+    elif wanted.kind in "iu":
+        x = np.asarray(x)  # so that -1 wraps, as under the SDK's numpy 1. numpy 2 would refuse it
     return np.array(x, wanted, order="C") if copy else np.asarray(x, wanted, order="C")
 
 
