@@ -9,9 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ipuverify._budget import Verdict, assert_matches, compare
+    from ipuverify._budget import Verdict, compare
     from ipuverify._device.emulator.capturing import capture
     from ipuverify._errors import UsageError
+    from ipuverify._jobs.calls.public import assert_matches
     from ipuverify._spec.case import Case
     from ipuverify._spec.layer import Layer, Operand, Stage
     from ipuverify._spec.placement import Split
@@ -38,7 +39,7 @@ _HOMES = {
     "Stage": "_spec.layer",
     "UsageError": "_errors",
     "Verdict": "_budget",
-    "assert_matches": "_budget",
+    "assert_matches": "_jobs.calls.public",
     "capture": "_device.emulator.capturing",
     "compare": "_budget",
 }

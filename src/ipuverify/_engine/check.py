@@ -18,6 +18,8 @@ from ipuverify._budget import (
     judge,
     trace,
 )
+from ipuverify._budget.explaining import explain
+from ipuverify._budget.options import Options
 from ipuverify._device.calling import call_with, parameters
 from ipuverify._device.worker.program import Program
 from ipuverify._engine import memory
@@ -109,13 +111,18 @@ class Check:
         return {**derived, **tensors} if self.given else {**tensors, **derived}
 
     @cached_property
-    def lowering(self) -> Lowering:
-        options: dict[str, Any] = {
+    def options(self) -> Options:
+        """Those with which `compare` would judge this case."""
+        given: dict[str, Any] = {
             "partials": self.row.partials,
             "arithmetic": self.target.arithmetic,
             "rounding": self.case.rounding if self.target.arithmetic == "ipu" else "nearest",
         }
-        return Lowering(**options | call_with(self.row.layer.lowering, self.row.values(self.case)))
+        return Options(**given | call_with(self.row.layer.lowering, self.row.values(self.case)))
+
+    @property
+    def lowering(self) -> Lowering:
+        return self.options.lowering
 
     def memory(self) -> int:
         """About how many bytes `run` will need."""
@@ -145,18 +152,40 @@ class Check:
         if layer.reference is None:
             results, changed = self._execute_all([stage.name for stage in layer.stages])
             return Outcome(list(self.compare_stages(results)), changed)
-        budgets = self._trace(layer.reference, self.tensors, self.lowering)
-        if not isinstance(budgets, dict):
-            budgets = budgets if isinstance(budgets, tuple) else (budgets,)
-            budgets = dict(zip(layer.outputs, budgets, strict=False))
-        if not budgets or set(budgets) - set(layer.outputs):
-            raise UsageError(f"{layer.name}'s reference must return {', '.join(layer.outputs)}")
+        budgets = self._budgets(self.lowering)
         results, changed = self._execute_all(list(budgets))
         comparisons = [
             self._compare(name, results[name], layer.outputs[name], budget)
             for name, budget in budgets.items()
         ]
         return Outcome(comparisons, changed)
+
+    def explained(self, outcome: Outcome) -> Outcome:
+        """With a note of the option under which a failure would pass, if there is one."""
+        if self.row.layer.reference is None or outcome.overwritten:
+            return outcome
+        worst = outcome.worst
+
+        def verdict_under(lowering: Lowering) -> Verdict:
+            budget = self._budgets(lowering)[worst.name]
+            return judge(*self.options.fit(worst.copies[worst.worst], budget), self.limits)
+
+        noted = replace(worst, verdict=explain(worst.verdict, self.lowering, verdict_under))
+        return replace(
+            outcome, comparisons=[noted if c is worst else c for c in outcome.comparisons]
+        )
+
+    def _budgets(self, lowering: Lowering) -> dict[str, Budget]:
+        """Of the reference's results, by the names of the layer's outputs."""
+        layer = self.row.layer
+        assert layer.reference is not None
+        budgets = self._trace(layer.reference, self.tensors, lowering)
+        if not isinstance(budgets, dict):
+            budgets = budgets if isinstance(budgets, tuple) else (budgets,)
+            budgets = dict(zip(layer.outputs, budgets, strict=False))
+        if not budgets or set(budgets) - set(layer.outputs):
+            raise UsageError(f"{layer.name}'s reference must return {', '.join(layer.outputs)}")
+        return budgets
 
     def _execute_all(self, names: list[str]) -> Results:
         results, changed = self.execute(*names)
@@ -225,7 +254,8 @@ class Check:
         def flat(*values: torch.Tensor) -> Any:
             return self.call(reference, dict(zip(tensors, values, strict=True)))
 
-        return trace(flat, list(tensors.values()), lowering, self.limits)
+        dtype = self.options.graph_dtype
+        return trace(flat, list(tensors.values()), lowering, self.limits, dtype=dtype)
 
     def _compare(
         self,
@@ -236,6 +266,7 @@ class Check:
         only: int | None = None,
     ) -> Comparison:
         copies = result if split is None else gather(result, split, self.mesh)
+        copies, budget = self.options.fit(copies, budget)
         verdicts: dict[int, Verdict] = {
             copy: judge(copies[copy], budget, self.limits)
             for copy in (_different(copies) if only is None else [only])

@@ -16,7 +16,7 @@ from ipuverify._errors import UsageError
 from ipuverify._jobs.suites.profiles import PROFILES
 from ipuverify._plugin import spelling
 from ipuverify._plugin.options import PREFIX, RUN_OPTIONS, add_options
-from ipuverify._plugin.planning import Planning, has_rows
+from ipuverify._plugin.planning import Planning, has_rows, is_recorded
 from ipuverify._plugin.recording import Recording
 from ipuverify._spec.names import RUNS
 from ipuverify._targets.options import SDK_OPTIONS, destination
@@ -83,6 +83,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from ipuverify._plugin.like import Like
 
         register(Like(config), "ipuverify-like")
+    if is_recorded(config):
+        from ipuverify._plugin.calls import Calls
+
+        register(Calls(config), "ipuverify-calls")
     if worker := getattr(config, "workerinput", None):
         options.ipuverify_seed = worker["ipuverify_seed"]
         register(Planning(config, begin=None), "ipuverify-planning")

@@ -12,22 +12,23 @@ from ipuverify._record.reader import decode, encode
 
 @dataclass(frozen=True)
 class Delivery:
-    """`failure_file` is that of the last entry. `no_verdict` is as in a `TestEntry`."""
+    """`failure_file` is that of the last entry. The flags are those of a `TestEntry`."""
 
     test: str
     entries: list[Entry]
     failure_file: bytes = b""
     no_verdict: bool = False
+    misuse: bool = False
 
     def attach(self, report: pytest.TestReport) -> None:
         lines = [encode(entry).decode() for entry in self.entries]
         file = base64.b64encode(self.failure_file).decode()
-        vars(report)["ipuverify"] = [self.test, lines, file, self.no_verdict]
+        vars(report)["ipuverify"] = [self.test, lines, file, self.no_verdict, self.misuse]
 
     @classmethod
     def of(cls, report: pytest.TestReport) -> Self | None:
         if "ipuverify" not in vars(report):
             return None
-        test, lines, file, no_verdict = vars(report)["ipuverify"]
+        test, lines, file, *flags = vars(report)["ipuverify"]
         entries = [entry for line in lines if (entry := decode(line.encode()))]
-        return cls(test, entries, base64.b64decode(file), no_verdict)
+        return cls(test, entries, base64.b64decode(file), *flags)

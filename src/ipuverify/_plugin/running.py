@@ -106,7 +106,7 @@ class Running:
         options = as_arguments(self._options, _REPEATED, prefix)
         return shlex.join([*words, f"--{prefix}target={row.target}", *options])
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -60,6 +60,7 @@ class SessionRecord:
             seconds=round(report.duration, 3),
             message=_message(report),
             no_verdict=delivery.no_verdict,
+            misuse=delivery.misuse,
         )
         self._recorder.add(*delivery.entries, test)
 

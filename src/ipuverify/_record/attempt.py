@@ -74,6 +74,7 @@ class Attempt:
         """Adds the diagnosis to the entry. The graph runs again, so the target must be open."""
         assert self.outcome is not None
         try:
+            self.entry.message = str(self.check.explained(self.outcome))
             self.entry.diagnosis = diagnose(self.check, self.outcome).lines
         except Exception as error:  # A lost device or a broken stage must not hide the failure.
             reason = first_line(f"{type(error).__name__}: {error}")

@@ -170,7 +170,7 @@ class CaseEntry(OfRow, tag="case", kw_only=True, omit_defaults=False):
 
 
 class TestEntry(_Entry, tag="test", kw_only=True, omit_defaults=False):
-    """With `no_verdict`, the test failed only because a comparison in it could not tell."""
+    """A failed test may have found nothing wrong: it had `no_verdict`, or made a `misuse`."""
 
     __test__ = False  # for pytest, which would collect it
 
@@ -179,6 +179,7 @@ class TestEntry(_Entry, tag="test", kw_only=True, omit_defaults=False):
     seconds: Number = 0
     message: str | None = None
     no_verdict: bool = False
+    misuse: bool = False
 
 
 class WarningEntry(_Entry, tag="warning", kw_only=True):

@@ -234,7 +234,7 @@ class Run:
             yield Gap(case.test, self._standing_of_part(case), first_line(case.message or ""))
         for test in self.tests:
             if test.no_verdict:
-                yield Gap(test.test, Standing.NO_VERDICT, "a comparison in it could not tell")
+                yield Gap(test.test, Standing.NO_VERDICT, first_line(test.message or ""))
         for test in self.skipped_tests():
             yield Gap(test.test, Standing.LEFT_OUT, first_line(test.message or ""))
 
@@ -248,7 +248,10 @@ class Run:
         """Of all that the run set out to verify. Its exit status follows from these."""
         standings = {row.standing for row in self.rows.values()}
         standings |= {gap.standing for gap in self._unverified()}
-        if self._failed_tests() or self.ended(Ending.VANISHED):
+        standings |= {
+            Standing.MISUSED if t.misuse else Standing.FAILED for t in self._failed_tests()
+        }
+        if self.ended(Ending.VANISHED):
             standings.add(Standing.FAILED)
         if self.counts[CaseStatus.PASS]:
             standings.add(Standing.VERIFIED)

@@ -51,6 +51,7 @@ def _tests(run: Run) -> Iterator[_Test]:
     lost = {case.test for _, case in run.cases(CaseStatus.LOST)}
     for test in run.tests:
         result = _OF_TEST.get(test.outcome, "error" if test.test in lost else "skipped")
+        result = "error" if test.no_verdict else result
         yield _Test(test.test, result, test.message or "", test.seconds)
     for case in run.parts:
         yield _Test(case.test, _OF_CASE.get(case.status, "error"), case.message or "")

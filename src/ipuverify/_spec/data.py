@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ipuverify._spec.layer import Operand
+from ipuverify._spec.operand import Operand
 from ipuverify._spec.placement import Mesh, pieces
 
 Array = NDArray[np.floating]
@@ -122,6 +122,8 @@ def _operand(
     operand: Operand, dtype: torch.dtype, distribution: str, draw: _Draw, mesh: Mesh
 ) -> torch.Tensor:
     rng, shape = draw.rng, operand.shape
+    if operand.below is not None:
+        return torch.as_tensor(rng.integers(operand.below, size=shape)).to(dtype)
     if dtype == torch.bool:
         # Mostly one value, so that neither "and" nor "or" over a large group is a foregone result.
         return torch.as_tensor(rng.random(shape) < rng.choice([0.05, 0.5, 0.95]))

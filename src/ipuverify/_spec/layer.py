@@ -13,40 +13,16 @@ from typing import Any, Self
 
 import torch
 
-from ipuverify._device.calling import call_with, parameters
+from ipuverify._device.calling import call_with
 from ipuverify._errors import UsageError, require_choice
-from ipuverify._spec.free_memory import LONG, require_memory_for_module
+from ipuverify._spec.modules import Inputs, ModuleReference, StateDict
 from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS
+from ipuverify._spec.operand import ROWS, Operand, token_rows
 from ipuverify._spec.placement import Split
 
-KINDS = ("input", "variable", "weight", "gain", "bias")
-ROWS = Split("data_parallel")
+__all__ = ["ROWS", "Layer", "Operand", "Stage", "find_layer", "token_rows"]
 
 _defined: dict[tuple[str, str], "Layer"] = {}
-
-
-@dataclass(frozen=True)
-class Operand:
-    """One whole, unsharded tensor that a layer takes.
-
-    Args:
-        shape: with the rows of all data-parallel groups, one group after another.
-        kind: an "input" is streamed to the replicas as `split` says. The others go whole to the
-            graph's loader: a "weight" ([out, in], scaled by its fan-in), a "gain" (around 1),
-            a "bias", or a "variable" (drawn like an input).
-        split: where it lies. For what is not an input, this only shapes the unequal-shards data.
-        dtype: where it differs from the row's.
-        peak: given the largest number of the format, the largest value worth drawing.
-    """
-
-    shape: tuple[int, ...]
-    kind: str = "input"
-    split: Split = field(default_factory=Split)
-    dtype: str | None = None
-    peak: Callable[[float], float] = float
-
-    def __post_init__(self) -> None:
-        require_choice("kind", self.kind, KINDS)
 
 
 @dataclass(frozen=True)
@@ -128,50 +104,55 @@ class Layer:
 
     @classmethod
     def from_module(
-        cls, name: str, module: Callable[..., torch.nn.Module], *, graph: str, **options: Any
+        cls,
+        name: str,
+        module: Callable[..., torch.nn.Module],
+        *,
+        graph: str,
+        inputs: Callable[..., Inputs] | None = None,
+        outputs: Mapping[str, Split | None] | Sequence[str] = ("y",),
+        forward: Callable[..., object] | None = None,
+        weights: StateDict | Callable[..., StateDict] | None = None,
+        **options: Any,
     ) -> Self:
-        """A layer whose reference is a torch module that maps `x` of [tokens, hidden] to `y`.
+        """A layer whose reference is a torch module. Parameters take the row's dtype, and buffers
+        keep their own.
 
-        `module` makes it from a case's parameters. Its weights are drawn anew for each case, and
-        reach the loader of the popxl builder `graph` under their `named_parameters` names. Its
-        buffers keep their values, and take the row's dtype.
+        Args:
+            module: makes it from a case's parameters.
+            graph: the popxl builder. Its loader gets the weights under their `named_parameters`
+                names, and can also use them as the module, as an `hf_mapping` does.
+            inputs: returns each input's `Operand`, or its shape in one data-parallel group. By
+                default there is `x` of [tokens, hidden].
+            outputs: their names, or where each lies. They are the module's first results, or
+                those of these names if it returns a dict.
+            forward: takes `module`, inputs and parameters by name, for a module that needs more
+                than its inputs.
+            weights: a state dict, or a function that returns one. By default they are drawn anew
+                for each case.
+            options: further fields of `Layer`.
         """
+        if isinstance(outputs, str):
+            raise UsageError(f"outputs must be a list of names, not {outputs!r}")
+        placed = outputs if isinstance(outputs, Mapping) else dict.fromkeys(outputs, ROWS)
+        wrapped = ModuleReference(name, module, inputs, forward, weights, list(placed))
+        lowering, derive = options.pop("lowering", _sharded), options.pop("derive", None)
 
-        latest: dict[str, torch.nn.Module] = {}
+        def derived(weights: dict[str, torch.Tensor], **values: Any) -> dict[str, torch.Tensor]:
+            own = wrapped.derive(weights, **values)
+            values = {**own, **values, "weights": weights | own}
+            return own | dict(call_with(derive, values) if derive else {})
 
-        def instance(values: Mapping[str, Any]) -> torch.nn.Module:
-            given = {key: values[key] for key in parameters(module) if key in values}
-            if repr(given) not in latest:
-                if any(isinstance(value, int) and value > LONG for value in given.values()):
-                    require_memory_for_module(lambda: call_with(module, given), name)
-                latest.clear()
-                latest[repr(given)] = call_with(module, given).eval()
-            return latest[repr(given)]
-
-        def operands(**values: Any) -> dict[str, Operand]:
-            return {"x": call_with(token_rows, values)} | {
-                key: Operand(tuple(weight.shape), _kind_of(key, weight))
-                for key, weight in instance(values).named_parameters()
-            }
-
-        def reference(x: torch.Tensor, weights: dict[str, torch.Tensor], **values: Any) -> Any:
-            buffers = instance(values).named_buffers()
-            cast = {key: each.to(x.dtype) for key, each in buffers if each.is_floating_point()}
-            return torch.func.functional_call(instance(values), cast | weights, (x,))
-
-        options.setdefault("partials", ("float32", "float16"))
-        return cls(name, reference=reference, operands=operands, graphs={"popxl": graph}, **options)
-
-
-def token_rows(
-    tokens: int, hidden: int, data_parallel: int = 1, peak: Callable[[float], float] = float
-) -> Operand:
-    """The usual input: each data-parallel group has `tokens` rows of its own."""
-    return Operand((data_parallel * tokens, hidden), split=ROWS, peak=peak)
-
-
-def _kind_of(name: str, parameter: torch.Tensor) -> str:
-    return "weight" if parameter.ndim > 1 else "bias" if name.endswith("bias") else "gain"
+        return cls(
+            name,
+            reference=wrapped.reference,
+            operands=wrapped.operands,
+            graphs={"popxl": graph},
+            outputs=placed,
+            lowering=lambda **values: {"dtype": values["dtype"], **call_with(lowering, values)},
+            derive=derived,
+            **{"partials": ("float32", "float16"), **options},
+        )
 
 
 def _caller() -> str:

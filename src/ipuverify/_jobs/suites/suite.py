@@ -1,7 +1,7 @@
 """What all tests of a run share, and how each is set to draw its row's cases."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import hypothesis
 from hypothesis.database import DirectoryBasedExampleDatabase
@@ -48,8 +48,7 @@ class Suite:
             self.tolerances,
             self.seeds,
             test=name,
-            shapes=shapes,
-            inputs=self.profile.inputs,
+            profile=replace(self.profile, shapes=shapes),
             waivers=Waivers() if finding else self.waivers,
             finding=finding,
         )

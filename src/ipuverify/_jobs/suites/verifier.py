@@ -8,6 +8,7 @@ from typing import Protocol
 from ipuverify._budget import Limits, Tolerances
 from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import Mismatch, UsageError
+from ipuverify._jobs.suites.profiles import Profile
 from ipuverify._jobs.suites.search import Search
 from ipuverify._jobs.suites.seeds import COMMON_CASES, COMMON_INPUTS, Seeds
 from ipuverify._record.attempt import Attempt, attempt, case_entry, context
@@ -34,8 +35,8 @@ class _Printer(Protocol):
 class Verifier:
     """Call it with a case. It raises AssertionError if a replica leaves the error budget.
 
-    Where each shape costs a compile, a test gets `shapes` of them. Each gets `inputs` sets of
-    data, and so does a pinned shape on any target.
+    Where each shape costs a compile, a test gets the profile's `shapes`. Each gets its `inputs`
+    sets of data, and so does a pinned shape on any target.
     """
 
     row: Row
@@ -43,8 +44,7 @@ class Verifier:
     tolerances: Tolerances
     seeds: Seeds
     test: str
-    shapes: int
-    inputs: int
+    profile: Profile
     waivers: Waivers
     # The known defect that the test pins. Its cases are run as they stand.
     finding: str | None = None
@@ -78,7 +78,7 @@ class Verifier:
         if fixed or self.finding:
             self._verify(case, [case])
         elif self.search is None:
-            self._verify(case, self._inputs(case, self.inputs, common=COMMON_INPUTS))
+            self._verify(case, self._inputs(case, self.profile.inputs, common=COMMON_INPUTS))
         elif self._wanted(case, self.search):
             self._verify_one_of_many(case, common=self.search.is_common)
 
@@ -87,7 +87,7 @@ class Verifier:
         __tracebackhide__ = True
         cases = list(map(_require_case, cases))
         if self.target.scarce and not self.finding:
-            cases = self.seeds.sample(list(filter(self._fits, cases)) or cases, self.shapes)
+            cases = self.seeds.sample(list(filter(self._fits, cases)) or cases, self.profile.shapes)
         for index, case in enumerate(cases):
             if self.finding:
                 self(case)
@@ -112,7 +112,9 @@ class Verifier:
         if not self.target.scarce:
             return True
         refused = sum(entry.status == CaseStatus.REFUSED for entry in self.entries)
-        if not self.failure and self._shapes_run >= self.shapes + min(refused, _SPARE_SHAPES):
+        if not self.failure and self._shapes_run >= self.profile.shapes + min(
+            refused, _SPARE_SHAPES
+        ):
             raise Enough
         if not self._fits(case):
             self._too_large = self._too_large or case
@@ -132,7 +134,7 @@ class Verifier:
 
     def _verify_one_of_many(self, case: Case, *, common: bool) -> None:
         __tracebackhide__ = True
-        count = self.inputs if self.target.scarce else 1
+        count = self.profile.inputs if self.target.scarce else 1
         self._verify(case, self._inputs(case, count, common=count if common else 0))
 
     def _verify(self, case: Case, inputs: list[Case]) -> None:

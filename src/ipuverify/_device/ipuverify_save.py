@@ -1,0 +1,66 @@
+"""Saves what a test computed, for `ipuverify judge`. Copy this file beside your tests.
+
+It needs Python 3.8 and nothing else. Each call leaves a safetensors file in ipuverify-saved/, or
+in the folder that IPUVERIFY_SAVED names. Running the test again replaces it.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import re
+import struct
+import sys
+from typing import Any
+
+FORMAT = 1
+
+_calls: collections.Counter[str] = collections.Counter()
+
+
+def save(op: str, actual: Any, *inputs: Any, weights: Any = None, **options: Any) -> str:
+    """Returns the file's path.
+
+    Args:
+        op: names the row of the report, and the reference.
+        actual: the graph's result, or a tuple of them: numpy arrays or torch tensors.
+        inputs: those of the reference, likewise.
+        weights: a torch module, or its weights by name.
+        options: those of `ipuverify.compare`, such as `replica_axis=0` and `shards=4`.
+    """
+    results = actual if isinstance(actual, (tuple, list)) else [actual]
+    named = weights.named_parameters() if hasattr(weights, "named_parameters") else weights or {}
+    arrays = {f"result/{index}": each for index, each in enumerate(results)}
+    arrays.update((f"input/{index}", each) for index, each in enumerate(inputs))
+    arrays.update((f"weight/{name}", each) for name, each in dict(named).items())
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or op
+    emulator = sys.modules.get("ipuverify._device.emulator")
+    emulated = emulator is not None and emulator.runs_so_far() > 0
+    about = {"op": op, "test": test, "emulated": emulated, "options": options}
+    stem = re.sub(r"[^\w.=-]+", "_", f"{op}-{test}")[-150:]
+    _calls[stem] += 1
+    folder = os.environ.get("IPUVERIFY_SAVED") or "ipuverify-saved"
+    os.makedirs(folder, exist_ok=True)
+    path = os.path.join(folder, f"{stem}-{_calls[stem]}.safetensors")
+    _write(path, arrays, {"ipuverify_saved": str(FORMAT), "about": json.dumps(about)})
+    return path
+
+
+def _write(path: str, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
+    header: dict[str, Any] = {"__metadata__": metadata}
+    data, end = [], 0
+    for name, given in arrays.items():
+        array = given.detach().cpu().numpy() if hasattr(given, "detach") else given
+        if not hasattr(array, "tobytes") or array.dtype.kind not in "fiub":
+            raise TypeError(
+                f"cannot save {name}: it is not a numpy array or torch tensor of numbers"
+            )
+        kind = array.dtype.kind.upper()
+        dtype = "BOOL" if kind == "B" else f"{kind}{8 * array.dtype.itemsize}"
+        data.append(array.astype(array.dtype.newbyteorder("<")).tobytes())
+        start, end = end, end + len(data[-1])
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with open(path, "wb") as file:
+        file.writelines([struct.pack("<Q", len(text)), text, *data])

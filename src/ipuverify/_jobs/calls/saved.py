@@ -1,0 +1,127 @@
+"""Judges and records what tests saved with ipuverify_save.py, under another Python."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors
+import torch
+
+from ipuverify._budget.comparing import Examination, examine
+from ipuverify._budget.options import Options
+from ipuverify._device.ipuverify_save import FORMAT
+from ipuverify._errors import ExitStatus, UsageError
+from ipuverify._jobs.calls.log import CallLog
+from ipuverify._jobs.calls.noting import note, under_run
+from ipuverify._jobs.references import load_reference
+from ipuverify._record.entries import CaseEntry, CaseStatus, Ending, Plan, TestEntry
+from ipuverify._record.waivers import Waivers
+from ipuverify._record.writer import start_now
+from ipuverify._report.recorder import Recorder
+from ipuverify._spec.modules import load_weights
+from ipuverify._words import first_line, printable
+
+
+class _About(msgspec.Struct):
+    op: str
+    test: str
+    emulated: bool
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    path: Path
+    about: _About
+    options: Options
+
+    def tensors(self, kind: str) -> dict[str, torch.Tensor]:
+        with safetensors.safe_open(self.path, "pt") as file:
+            names = (name for name in file.offset_keys() if name.startswith(f"{kind}/"))
+            return {name.partition("/")[2]: file.get_tensor(name).clone() for name in names}
+
+
+def judge_saved(
+    paths: Sequence[Path],
+    reference: str,
+    *,
+    out: Path | None,
+    tolerances: Path | None,
+    waivers: Path | None,
+    reports: str | None,
+) -> ExitStatus:
+    """`reference` is MODULE:NAME, or a MODULE that has one for each op under its name."""
+    files, excuses = [_read(file) for path in paths for file in _files(path)], Waivers.load(waivers)
+    named = {saved.about.op for saved in files}
+    references = {
+        op: load_reference(reference if ":" in reference else f"{reference}:{op}") for op in named
+    }
+    logs: dict[str, CallLog] = {}
+    for saved in files:
+        emulated = functools.partial(bool, saved.about.emulated)
+        logs[saved.about.test] = CallLog(
+            saved.about.test, saved.about.op, emulated, tolerances, excuses
+        )
+    with Recorder(out, start_now("judge", tests=len(logs)), reports=reports) as record:
+        record.add(Plan(tests=list(logs)))
+        for test, log in logs.items():
+            for saved in (each for each in files if each.about.test == test):
+                found = _examine(saved, references[saved.about.op], under_run(log, saved.options))
+                case = note(log, saved.about.op, found, str(found.verdict))
+                print(printable(f"{case.id}: {case.status}: {found.verdict}"), flush=True)
+            record.add(*log.entries, _ending(test, log.cases))
+    print(*record.summary(), sep="\n")
+    return record.status
+
+
+def _ending(test: str, cases: list[CaseEntry]) -> TestEntry:
+    """As if each case had been a call of `assert_matches`."""
+    unexcused = [case for case in cases if case.status != CaseStatus.PASS and not case.reason]
+    if not unexcused:
+        return TestEntry(test=test, outcome=Ending.PASSED)
+    unjudged = all(case.status != CaseStatus.FAIL for case in unexcused)
+    message = unexcused[0].message
+    return TestEntry(test=test, outcome=Ending.FAILED, message=message, no_verdict=unjudged)
+
+
+def _files(path: Path) -> list[Path]:
+    files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+    if not files:
+        raise UsageError(f"{path} is neither a saved file nor a folder that holds any")
+    return files
+
+
+def _read(path: Path) -> _Saved:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        version = metadata["ipuverify_saved"]
+        if version == str(FORMAT):
+            about = msgspec.convert(json.loads(metadata["about"]), _About)
+            return _Saved(path, about, Options(**{**about.options, "op": about.op}))
+    except (UsageError, TypeError) as error:
+        raise UsageError(f"{path} was saved with a bad option: {error}") from None
+    except (safetensors.SafetensorError, msgspec.ValidationError, KeyError, ValueError):
+        raise UsageError(f"{path} is damaged, or was not saved by ipuverify_save.py") from None
+    raise UsageError(f"{path} has format {version[:20]!r}, and this version reads {FORMAT}")
+
+
+def _examine(saved: _Saved, reference: Callable[..., Any], options: Options) -> Examination:
+    results, inputs = (tuple(saved.tensors(kind).values()) for kind in ("result", "input"))
+    weights = saved.tensors("weight")
+    try:
+        if weights and isinstance(reference, torch.nn.Module):
+            load_weights(reference.eval(), weights)
+        given = (
+            (*inputs, weights) if weights and not isinstance(reference, torch.nn.Module) else inputs
+        )
+        return examine(results[0] if len(results) == 1 else results, reference, given, options)
+    except UsageError as error:
+        raise UsageError(f"{saved.path}: {error}") from None
+    except Exception as error:
+        reason = first_line(f"{type(error).__name__}: {error}")
+        raise UsageError(f"the reference for {saved.path} raised {reason}") from None

@@ -1,0 +1,96 @@
+"""Where tests run: gathers each test's calls of `assert_matches` and `locate` for the record."""
+
+import contextlib
+import shlex
+from collections.abc import Generator
+from dataclasses import replace
+from functools import cached_property
+
+import pytest
+
+from ipuverify._device import emulator
+from ipuverify._errors import Mismatch, UsageError
+from ipuverify._jobs.calls.log import CallLog
+from ipuverify._plugin.delivery import Delivery
+from ipuverify._plugin.planning import name_of
+from ipuverify._record.entries import NO_VERDICT, CaseStatus
+from ipuverify._record.waivers import Waivers
+
+_LOG = pytest.StashKey[CallLog]()
+
+
+class Calls:
+    def __init__(self, config: pytest.Config) -> None:
+        self._options = config.option
+        # The fixtures whose present values the emulator helped to make.
+        self._emulated: set[str] = set()
+
+    @cached_property
+    def _waivers(self) -> Waivers:
+        with contextlib.suppress(UsageError):  # The controller reports a bad file.
+            return Waivers.load(self._options.ipuverify_waivers)
+        return Waivers()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        before = emulator.runs_so_far()
+        self._emulated.discard(fixturedef.argname)
+        value = yield
+        if emulator.runs_so_far() > before:
+            self._emulated.add(fixturedef.argname)
+        return value
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        before, fixtures = emulator.runs_so_far(), getattr(item, "fixturenames", ())
+        log = item.stash[_LOG] = CallLog(
+            test=name_of(item),
+            op=getattr(item, "originalname", item.name),
+            emulated=lambda: (
+                emulator.runs_so_far() > before or not self._emulated.isdisjoint(fixtures)
+            ),
+            tolerances=self._options.ipuverify_tolerances,
+            waivers=self._waivers,
+        )
+        with log.listening():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        yield
+        for case in item.stash[_LOG].cases:
+            if case.reason:
+                pytest.xfail(f"waived: {case.reason}")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        log = item.stash.get(_LOG, None)
+        ends_test = call.when == "call" or not report.passed
+        misuse = call.excinfo is not None and call.excinfo.errisinstance(UsageError)
+        if log is None or not ends_test or not (log.entries or misuse):
+            return report
+        for case in log.raised:
+            if report.failed:
+                case.rerun = self._rerun(item)
+            else:
+                case.reason = "its test expects this"
+                case.status = CaseStatus.KNOWN if case.status == CaseStatus.FAIL else case.status
+        raised = report.failed and call.excinfo is not None and call.excinfo.errisinstance(Mismatch)
+        unjudged = raised and bool(log.raised) and log.raised[-1].status in NO_VERDICT
+        if report.failed and call.excinfo and (raised or misuse):
+            report.longrepr = str(call.excinfo.value)
+        # A test with rows has its own delivery, whose last entry stays last.
+        rows = Delivery.of(report) or Delivery(log.test, [], no_verdict=unjudged, misuse=misuse)
+        replace(rows, entries=[*log.entries, *rows.entries]).attach(report)
+        log.entries, log.raised = [], []
+        return report
+
+    def _rerun(self, test: pytest.Item) -> str:
+        emulate = ["--ipuverify-emulate"] if self._options.ipuverify_emulate else []
+        return shlex.join(["pytest", test.nodeid, *emulate])
