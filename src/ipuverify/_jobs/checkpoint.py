@@ -1,13 +1,10 @@
 """Opens a Hugging Face checkpoint, by name or from a folder, and runs none of its own code."""
 
 import contextlib
-import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -93,7 +90,7 @@ def _positions(config: PretrainedConfig) -> int:
     """A rotary model runs past the length that it was trained on; a table of positions ends."""
     if getattr(config, "rope_parameters", None) or hasattr(config, "rope_theta"):
         return LONGEST_PROMPT
-    return max(getattr(config, "max_position_embeddings", 0) or 0, 0) or LONGEST_PROMPT
+    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or LONGEST_PROMPT
 
 
 def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -122,83 +119,3 @@ def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> P
         if not weight.isfinite().all():
             raise UsageError(f"{name} has NaN or infinity in {key}, as {dtype}")
     return model.eval().requires_grad_(False)
-
-
-ARCHITECTURES = ("llama", "mistral", "qwen2")
-_NAMES = {"input_layernorm": "input norm", "post_attention_layernorm": "mlp norm", "mlp": "mlp"}
-
-
-@dataclass(frozen=True)
-class Part:
-    """`layer` is None for the final norm. `tensors` are the reference's operands, in float32."""
-
-    layer: int | None
-    name: str
-    tensors: dict[str, torch.Tensor]
-
-
-def model_bytes(config: Any) -> int:
-    """The weights as they are stored, and one layer in float32."""
-    name = config.name_or_path
-    if config.model_type not in ARCHITECTURES:
-        raise UsageError(f"{name} is a {config.model_type} model, which is not supported")
-    if config.hidden_act not in ("silu", "swish") or getattr(config, "mlp_bias", False):
-        raise UsageError(f"the MLP of {name} is not a gated SiLU without biases")
-    with reading(config.name_or_path, "configuration"), torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
-    layer = sum(weight.numel() for weight in model.layers[:1].parameters())
-    return sum(weight.nbytes for weight in model.parameters()) + 4 * layer
-
-
-def load_model(name: str) -> Any:
-    with reading(name, "weights"):
-        model, info = transformers.AutoModel.from_pretrained(
-            name,
-            dtype="auto",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    # transformers would fill these with random numbers.
-    for key in sorted(info["missing_keys"]):
-        raise UsageError(f"{name} is damaged: it lacks {key}")
-    for key, *_ in sorted(info["mismatched_keys"]):
-        raise UsageError(f"{name} is damaged: {key} has not the shape that config.json gives it")
-    for key in sorted(info["unexpected_keys"]):
-        if re.search(r"\blayers\.\d+\.(mlp|\w+_layernorm)\.", key):
-            raise UsageError(f"{name} is damaged: config.json has no place for {key}")
-    for key, weight in model.named_parameters():
-        if not weight.isfinite().all():
-            raise UsageError(f"{name} is damaged: {key} holds NaN or infinity")
-    return model.eval()
-
-
-def visit_parts(model: Any, tokens: torch.Tensor, visit: Callable[[Part], None]) -> None:
-    """Runs the prompt in float32. Only one layer is widened at a time, to spare memory."""
-    stored = model.dtype
-
-    def watch(module: Any, layer: int | None, name: str) -> None:
-        def hook(module: Any, inputs: tuple[torch.Tensor]) -> None:
-            weights = {
-                key.removesuffix("_proj.weight").replace("weight", "gain"): weight.detach()
-                for key, weight in module.named_parameters()
-            }
-            visit(Part(layer, name, {"x": inputs[0][0], **weights}))
-
-        module.register_forward_pre_hook(hook)
-
-    def convert(dtype: torch.dtype) -> Callable[..., None]:
-        def hook(module: Any, *_: Any) -> None:
-            module.to(dtype)
-
-        return hook
-
-    for index, layer in enumerate(model.layers):
-        layer.register_forward_pre_hook(convert(torch.float32))
-        layer.register_forward_hook(convert(stored))
-        for attribute, name in _NAMES.items():
-            watch(getattr(layer, attribute), index, name)
-    watch(model.norm.float(), None, "final norm")
-    with torch.no_grad():
-        model(inputs_embeds=model.embed_tokens(tokens).float(), use_cache=False)

@@ -1,161 +1,198 @@
-"""Verifies a checkpoint part by part, and tabulates the result by layer."""
+"""Goes through a checkpoint a layer at a time, verifies its parts, and says what was found."""
 
-import argparse
 import contextlib
-import sys
-from collections import defaultdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
-import torch
+from torch import Tensor
 
-from ipuverify._budget import Tolerances, Verdict, VerdictStatus
-from ipuverify._diagnosis.failure import explain, failure_text
-from ipuverify._engine import memory
-from ipuverify._engine.check import Check
-from ipuverify._errors import ExitStatus, UsageError
-from ipuverify._jobs.checkpoint import (
-    Part,
-    load_model,
-    model_bytes,
-    read_config,
-    tokenize,
-    visit_parts,
-)
-from ipuverify._layers.mlp import GATED_MLP
-from ipuverify._layers.norms import RMS_NORM
-from ipuverify._plugin.options import RUNS
-from ipuverify._record.attempt import Entry, attempt, context, describe
-from ipuverify._record.writer import RecordWriter, new_folder
-from ipuverify._report.tally import table
-from ipuverify._spec.case import Case, Row, rows_of
-from ipuverify._spec.layer import Layer
+from ipuverify._budget import Tolerances
+from ipuverify._errors import ExitStatus, OutOfTime, UsageError
+from ipuverify._jobs.checkpoint import read_config, tokenize
+from ipuverify._jobs.model import tables
+from ipuverify._jobs.model.effect import Effect, mean_token_error
+from ipuverify._jobs.model.examining import Examiner
+from ipuverify._jobs.model.parts import PartKind, Signal, Unverified, Wiring, label
+from ipuverify._jobs.model.progress import Progress, show_in_passing
+from ipuverify._jobs.model.recognising import recognise
+from ipuverify._jobs.model.request import ModelRequest
+from ipuverify._jobs.model.results import ChoiceResult, ModelResult
+from ipuverify._jobs.model.streamed import StreamedModel
+from ipuverify._jobs.model.watching import FIRST_CHOICE, REAL, Stretch, Watcher
+from ipuverify._record.entries import CaseStatus, Ending, Table, TestEntry
+from ipuverify._record.writer import start_now
+from ipuverify._report.recorder import Recorder
+from ipuverify._spec.free_memory import require_memory
 from ipuverify._targets import open_target
+from ipuverify._targets.settings import Settings
+from ipuverify._words import count, printable, ranges, table
 
-# One IPU-POD64.
-MOST_SHARDS = 64
-# A failure file of a checkpoint holds its weights, so only the first few are kept.
-MOST_SAVED = 3
+# The logits are held for each copy of the prompt, and this many times more as they are compared.
+_SPARE_LOGITS = 8
 
 
-def verify_model(args: argparse.Namespace) -> int:
-    mlp = _row(GATED_MLP, args, args.partials)
-    norm = _row(RMS_NORM, args, "float32")
-    tolerances = Tolerances.load(args.ipuverify_tolerances)
-    config = read_config(args.name)
-    if args.shards > MOST_SHARDS:
-        raise UsageError(f"--shards is {args.shards}; the limit is {MOST_SHARDS}")
-    if config.intermediate_size % args.shards:
-        raise UsageError(
-            f"{args.shards} shards do not divide the MLP's width of {config.intermediate_size}"
-        )
-    tokens = tokenize(args.name, config, args.prompt)
-    sizes = {"shards": args.shards, "tokens": tokens.numel(), "hidden": config.hidden_size}
-    own = {mlp: {"intermediate": config.intermediate_size}, norm: {"eps": config.rms_norm_eps}}
-    seed, count = args.ipuverify_seed or 0, 3 * config.num_hidden_layers + 1
-    entries: list[Entry] = []
-
-    def verify(part: Part) -> None:
-        row = mlp if part.name == "mlp" else norm
-        label = part.name if part.layer is None else f"layer {part.layer} {part.name}"
-        _show_progress(f"[{len(entries) + 1}/{count}] {label}", lasting=row is mlp)
-        given = {name: t.to(getattr(torch, args.dtype)) for name, t in part.tensors.items()}
-        case = Case(sizes | own[row], "checkpoint", seed)
-        check = Check(row, case, target, row.limits(tolerances), given)
-        overflow = _overflow(part, args.dtype)
-        entry, outcome = (
-            (describe(check, label) | overflow, None) if overflow else attempt(check, label)
-        )
-        entry |= {"layer": part.layer, "part": part.name}
-        if outcome and outcome.status != "pass":
-            saved = sum(each["status"] != "pass" for each in entries)
-            explain(check, outcome, entry, save=saved < MOST_SAVED)
-        record.add(*context(row, target, check.limits), entry)
-        entry.pop("replay_file", None)
-        entries.append(entry)
-
-    with contextlib.closing(open_target(args.target, args)) as target:
-        largest = Check(mlp, Case(sizes | own[mlp]), target, mlp.limits(tolerances))
-        memory.require(model_bytes(config) + largest.memory(), args.name)
-        model = load_model(args.name)
-        folder = args.ipuverify_out or new_folder(Path(RUNS))
-        start = {"command": "model", "model": args.name, "seed": seed, "tests": count}
-        record = RecordWriter(folder, reports=args.ipuverify_reports, **start)
+def verify_model(request: ModelRequest, sdk: object) -> ExitStatus:
+    """`sdk` holds the options that say how to reach the target, and the time limit."""
+    settings, tolerances = Settings.of(sdk), Tolerances.load(request.tolerances)
+    model, tokens = _open(request)
+    with contextlib.closing(open_target(request.target, sdk)) as target:
         try:
-            visit_parts(model, tokens, verify)
-        except KeyboardInterrupt:
-            record.finish(ExitStatus.INTERRUPTED, complete=False)
-            print(*record.summary(table=False), sep="\n")
-            raise
-    _show_progress("", lasting=False)
-    status = record.tally.status()
-    unverified = [entry for entry in entries if entry["status"] != "pass"]
-    if unverified and status == ExitStatus.VERIFIED:
-        # The command promises every layer, so one that overflows or is left out is no success.
-        judged = any(entry["status"] != "skipped" for entry in unverified)
-        status = ExitStatus.MISMATCH if judged else ExitStatus.DEVICE
-    record.finish(status)
-    layers = config.num_hidden_layers
-    good = layers - len({entry["layer"] for entry in unverified} - {None})
-    print(f"{args.name}: {mlp.id}, {args.shards} shards, {tokens.numel()} tokens")
-    print(*_by_layer(entries), sep="\n")
-    for entry in unverified:
-        print(f"{entry['test']}, {entry['status']}: {failure_text(entry)}")
-    print(f"{good} of {layers} layers verified", *record.summary(table=False), sep="\n")
-    return status
+            for key in model.scan():
+                if settings.seconds_left() <= 0:
+                    break  # and the first part will end the run
+                show_in_passing(f"reading {printable(key)}")
+            start = start_now("model", model=request.name, seed=request.seed)
+            with Recorder(request.out, start, reports=request.reports) as record:
+                examiner = Examiner(request, settings, target, tolerances, record)
+                result = _Walk(request, model, tokens, examiner).run()
+                if result.out_of_time:
+                    left, why = _left_out(request, result), str(OutOfTime())
+                    record.add(TestEntry(test=left, outcome=Ending.SKIPPED, message=why))
+                record.add(*tables.page_sections(result))
+        finally:
+            show_in_passing("")
+    print(*map(printable, _lines(request, result, tokens.numel())), sep="\n")
+    print(*record.summary(table=False), sep="\n")
+    return record.status
 
 
-def _overflow(part: Part, dtype: str) -> Entry | None:
-    """An operand that does not fit would be infinite for the graph and the reference alike."""
-    limit = torch.finfo(getattr(torch, dtype)).max
-    for name, tensor in part.tensors.items():
-        peak = float(tensor.abs().max())
-        if not peak <= limit:
-            message = f"overflow: {name} reaches {peak:.6g}, and {dtype} ends at {limit:.6g}"
-            figures = Verdict(status=VerdictStatus.OVERFLOW, headroom=limit / peak).figures()
-            return {"status": "overflow", "message": message, "comparisons": 0, "figures": figures}
-    return None
+def _open(request: ModelRequest) -> tuple[StreamedModel, Tensor]:
+    """Refuses all that can be refused without reading a weight."""
+    config = read_config(request.name)
+    text = config.get_text_config()
+    tokens = tokenize(request.name, config, request.prompt, request.token_ids)
+    model = StreamedModel(request.name, config)
+    if isinstance(width := getattr(text, "intermediate_size", None), int):
+        request.require_even_shards(width)
+    for layer in request.layers or ():
+        if layer is not None and layer >= len(model.layers):
+            last = len(model.layers) - 1
+            raise UsageError(f"{request.name} has no layer {layer}: its layers are 0 to {last}")
+    copies = FIRST_CHOICE + len(request.choices) + _SPARE_LOGITS
+    require_memory(4 * copies * tokens.numel() * text.vocab_size, "keeping this prompt's logits")
+    return model, tokens
 
 
-def _row(layer: Layer, args: argparse.Namespace, partials: str) -> Row:
-    for row in rows_of(layer, args.target):
-        wanted = args.frontend or row.frontend, args.dtype, partials
-        if (row.frontend, row.dtype, row.partials) == wanted:
-            return row
-    if args.dtype == "bfloat16" and args.target != "torch":
-        raise UsageError("an IPU has no bfloat16; use float16, or --target torch")
-    if args.frontend and args.target == "torch":
-        raise UsageError(f"the torch target does not run {args.frontend} graphs")
-    raise UsageError("half partials need --dtype float16, and a target other than torch")
+class _Walk:
+    """One pass through the model, which serves every choice."""
+
+    def __init__(
+        self, request: ModelRequest, model: StreamedModel, tokens: Tensor, examiner: Examiner
+    ) -> None:
+        self._request, self._model, self._examiner = request, model, examiner
+        self._tokens, self._config = tokens, model.module.config.get_text_config()
+        wanted = [layer for layer in range(len(model.layers)) if request.wants(layer)]
+        choices = [ChoiceResult(choice) for choice in request.choices]
+        self._result = ModelResult(len(model.layers), wanted, choices)
+        self._work = {step: size for step, size in model.sizes().items() if request.wants(step)}
+        self._progress = Progress(len(self._work), sum(self._work.values()))
+
+    def run(self) -> ModelResult:
+        result = self._result
+        watcher = Watcher(self._model, self._tokens, len(result.choices), self._visit)
+        try:
+            logits = watcher.run()
+        except OutOfTime:
+            result.out_of_time = True
+            return result
+        if self._request.wants(None):
+            for path in watcher.idle():
+                self._note(Unverified(None, path, "it does not run on a prompt"))
+            for key in self._model.unused:
+                self._note(Unverified(None, key, "the model is run without this stored weight"))
+        if logits is None:
+            result.has_head = False
+            return result
+        for copy, one in enumerate(result.choices, FIRST_CHOICE):
+            if one.carried - {None} or (one.carried and not result.wanted):
+                one.effect = Effect.of(logits[copy], logits[REAL])
+        return result
+
+    def _visit(self, stretch: Stretch) -> None:
+        self._examiner.require_time()
+        layer, is_step = stretch.layer, stretch.layer is not None or stretch.is_last
+        if self._request.wants(layer):
+            self._verify(stretch, recognise(stretch, self._config, self._tokens.numel()))
+            if is_step:
+                self._result.finished.add(layer)
+                self._progress.finish_step(
+                    "head" if layer is None else f"layer {layer}", self._work[layer]
+                )
+        if layer is not None and stretch.y is not None:
+            for copy, one in enumerate(self._result.choices, FIRST_CHOICE):
+                if one.carried:
+                    one.drift[layer] = mean_token_error(stretch.y[copy], stretch.y[REAL])
+
+    def _verify(self, stretch: Stretch, wiring: Wiring) -> None:
+        # Zeros would pass on any graph.
+        blank = [part for part in wiring.parts if not part.output.real.any()]
+        zeros = [Unverified(stretch.layer, part.name, "its result is all zeros") for part in blank]
+        for each in (*wiring.gaps, *zeros):
+            self._note(each)
+        for part in wiring.parts:
+            if part.form.kind == PartKind.MLP:
+                self._request.require_even_shards(part.form.weights["down"].shape[1])
+        if blank:
+            parts = [part for part in wiring.parts if part not in blank]
+            wiring = replace(wiring, parts=parts, gaps=[*wiring.gaps, *zeros])
+        for copy, one in enumerate(self._result.choices, FIRST_CHOICE):
+            self._verify_choice(stretch, wiring, one, copy)
+
+    def _verify_choice(
+        self, stretch: Stretch, wiring: Wiring, one: ChoiceResult, copy: int
+    ) -> None:
+        """Also carries this choice's copy of the prompt through the parts, if they are whole."""
+        carried: dict[Signal | None, Tensor] = {}
+        if stretch.x is not None and wiring.parts and not wiring.gaps:
+            carried[wiring.x] = stretch.x[copy]
+        for part in wiring.parts:
+            self._progress.show(label(stretch.layer, part.name))
+            fed = {name: carried[x] for name, x in part.inputs.items() if x in carried}
+            is_fed = len(fed) == len(part.inputs)
+            found, y = self._examiner.examine(
+                stretch.layer, part, one.choice, fed if is_fed else None
+            )
+            one.parts.append(found)
+            if y is not None:
+                carried[part.output] = y
+        if stretch.y is not None and wiring.y in carried:
+            stretch.y[copy] = carried[wiring.y]
+            one.carried.add(stretch.layer)
+
+    def _note(self, unverified: Unverified) -> None:
+        self._result.unverified.append(unverified)
+        self._examiner.record_unverified(unverified)
 
 
-def _show_progress(text: str, *, lasting: bool) -> None:
-    """A terminal gets one changing line, and a log a line for each layer."""
-    if sys.stderr.isatty():
-        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
-    elif lasting:
-        print(text, file=sys.stderr, flush=True)
+def _left_out(request: ModelRequest, result: ModelResult) -> str:
+    layers = [layer for layer in result.wanted if layer not in result.finished]
+    names = (
+        [f"layer {layers[0]}" if len(layers) == 1 else f"layers {ranges(layers)}"] if layers else []
+    )
+    if request.wants(None) and None not in result.finished:
+        names.append("the head")
+    return " and ".join(names)
 
 
-def _by_layer(entries: list[Entry]) -> list[str]:
-    layers: dict[Any, dict[str, Entry]] = defaultdict(dict)
-    for entry in entries:
-        layers[entry["layer"]][entry["part"].replace("final", "input")] = entry
-    parts = ("input norm", "mlp norm", "mlp")
-    rows = [
-        ["final" if layer is None else str(layer)]
-        + [cell for part in parts for cell in _cells(found.get(part))]
-        for layer, found in layers.items()
-    ]
-    header = ["layer", *(cell for part in parts for cell in (part, "headroom"))]
-    legend = "each part: error as a share of its budget; headroom: 65504 / largest float16 value"
-    return [*table(header, rows), legend]
+def _lines(request: ModelRequest, result: ModelResult, tokens: int) -> Iterator[str]:
+    first, *others = result.choices
+    chosen = count(len(result.choices), "choice") if others else first.choice
+    where = f"{request.default_row.frontend} on {request.target}"
+    yield f"{request.name}: {where}, {chosen}, {count(tokens, 'token')}"
+    if not others:
+        yield from _aligned(tables.by_layer(result, first))
+        yield from _aligned(tables.outside_layers(first))[1:]
+        yield tables.PART_LEGEND
+    for one in result.choices:
+        for case in (case for part in one.parts for case in part.cases):
+            if case.status not in (CaseStatus.PASS, CaseStatus.SKIPPED):
+                yield f"{case.test}, {case.status}: {case.explanation}"
+    if others:
+        yield from _aligned(tables.comparison(result))
+    yield tables.effect_line(result)
+    layers = f"{result.verified(*result.choices)} of {len(result.wanted)} layers verified"
+    yield f"{layers}, under every choice" if others else layers
 
 
-def _cells(entry: Entry | None) -> tuple[str, str]:
-    if entry is None:
-        return "", ""
-    figures = entry.get("figures", {})
-    used = f"{figures['used']:.0%}" if entry["status"] == "pass" else entry["status"].upper()
-    headroom = figures.get("headroom")
-    return used, "-" if headroom is None else f"{headroom:,.1f}x"
+def _aligned(shown: Table) -> list[str]:
+    return table(shown.header, shown.rows, left=shown.left) if shown.rows else []

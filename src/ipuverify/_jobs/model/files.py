@@ -1,0 +1,57 @@
+"""A checkpoint's safetensors files, from which one tensor is read at a time."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from ipuverify._errors import UsageError
+from ipuverify._jobs.checkpoint import reading
+
+
+class WeightFiles:
+    """`shapes` has every stored tensor, under the name that it is stored by."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        with reading(name, "weights"):
+            for path in self._find():
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (it is no dict)
+                        self.shapes[key] = tuple(file.get_slice(key).get_shape())
+                        self._paths[key] = path
+
+    def read(self, key: str) -> torch.Tensor:
+        """The file is opened anew, since what was read of it stays in memory while it is open."""
+        with reading(self.name, "weights"), safe_open(self._paths[key], "pt") as file:
+            return file.get_tensor(key)
+
+    def blank(self, key: str) -> torch.Tensor:
+        """A tensor with the shape and no data."""
+        return torch.empty(self.shapes[key], device="meta")
+
+    def _find(self) -> list[Path]:
+        try:
+            return [self._fetch(SAFE_WEIGHTS_NAME)]
+        except OSError as no_single_file:
+            try:
+                index = self._fetch(SAFE_WEIGHTS_INDEX_NAME)
+            except OSError:
+                if not Path(self.name).is_dir():
+                    raise no_single_file from None
+                raise UsageError(
+                    f"cannot read the weights of {self.name}: it has no {SAFE_WEIGHTS_NAME} or "
+                    f"{SAFE_WEIGHTS_INDEX_NAME}, and pickled weights are not loaded"
+                ) from None
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [self._fetch(shard) for shard in sorted(shards)]
+
+    def _fetch(self, file_name: str) -> Path:
+        path = cached_file(self.name, file_name)
+        if path is None:
+            raise FileNotFoundError(f"it has no {file_name}")
+        return Path(path)

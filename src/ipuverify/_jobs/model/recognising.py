@@ -1,0 +1,192 @@
+"""Rebuilds a stretch of a model from built-in layers, by what it computes and not by its names.
+
+Its calls are read in order. Projections that share an input, with the one that follows them, may
+be an MLP or an attention. The input of each part, and the stretch's result, must be a tensor that
+is already known or a sum of such. Whatever is left over is a gap, so nothing is passed over.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import combinations, groupby
+
+import torch
+from torch import Tensor
+
+from ipuverify._jobs.model.attention import as_attention
+from ipuverify._jobs.model.forms import (
+    Projection,
+    as_lone_projection,
+    as_mlp,
+    as_norm,
+    as_projection,
+)
+from ipuverify._jobs.model.parts import (
+    SAME_FUNCTION,
+    Form,
+    Part,
+    PartKind,
+    Signal,
+    Unverified,
+    Wiring,
+)
+from ipuverify._jobs.model.watching import FIRST_CHOICE, REAL, ModuleCall, Stretch
+from ipuverify._layers.blocks import RESIDUAL
+
+_UNKNOWN = "no built-in reference reproduces it"
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """A call, and what it is by itself."""
+
+    call: ModuleCall
+    alone: Projection | Form | None
+
+
+def recognise(stretch: Stretch, config: object, tokens: int) -> Wiring:
+    return _Reader(stretch, config, tokens).read()
+
+
+class _Reader:
+    def __init__(self, stretch: Stretch, config: object, tokens: int) -> None:
+        self._stretch, self._config, self._tokens = stretch, config, tokens
+        self._x = None if stretch.x is None else Signal(stretch.x[:FIRST_CHOICE])
+        self._known = [] if self._x is None else [self._x]
+        self._parts: list[Part] = []
+        self._unknown: list[str] = []
+        # Inputs that follow from nothing known.
+        self._unexplained: list[Signal] = []
+
+    def read(self) -> Wiring:
+        stretch = self._stretch
+        leaves = [
+            _Leaf(call, as_projection(call) or as_norm(call, self._config))
+            for call in stretch.calls
+        ]
+        # What a module without weights does, such as an activation, shows in the next one's input.
+        leaves = [leaf for leaf in leaves if leaf.alone or leaf.call.weights]
+        while leaves:
+            leaves = leaves[self._take_block(leaves) or self._take_one(leaves[0]) :]
+        y = None if stretch.y is None else self._source(stretch.y[:FIRST_CHOICE].clone())
+        parts = _named(self._parts, stretch, self._x)
+        return Wiring(parts, self._gaps(parts, y), self._x, y)
+
+    def _take_block(self, leaves: list[_Leaf]) -> int:
+        """Returns how many leaves make the MLP or attention that they start with, if any."""
+        opening: list[Projection] = []
+        norms: list[Form] = []
+        for taken, leaf in enumerate(leaves, 1):
+            found = leaf.alone
+            if isinstance(found, Form) and opening:
+                norms.append(found)
+            elif not isinstance(found, Projection) or found.x.shape[1] != self._tokens:
+                break
+            elif not opening or torch.equal(found.x, opening[0].x):
+                opening.append(found)
+            else:
+                form = (None if norms else as_mlp(opening, found)) or as_attention(
+                    opening, norms, found, self._stretch, self._config
+                )
+                x = opening[0].x
+                if form and form.error(x[REAL], found.y[REAL]) <= SAME_FUNCTION:
+                    self._add(form, found.y, x=self._source(x))
+                    return taken
+                break
+        return 0
+
+    def _take_one(self, leaf: _Leaf) -> int:
+        call, form = leaf.call, leaf.alone
+        if isinstance(form, Projection):
+            # Inside a layer it is a piece of something larger, which is what must be verified.
+            outside = self._stretch.layer is None
+            form = as_lone_projection(form, PartKind.PROJECTION) if outside else None
+        if form and call.x is not None and call.y is not None and call.x.shape[1] == self._tokens:
+            self._add(form, call.y, x=self._source(call.x))
+        else:
+            self._unknown.append(call.path)
+            if call.y is not None:
+                self._known.append(Signal(call.y))
+        return 1
+
+    def _add(self, form: Form, y: Tensor, **inputs: Signal) -> Signal:
+        output = Signal(y)
+        self._parts.append(Part(form.kind, form, inputs, output))
+        self._known.append(output)
+        return output
+
+    def _source(self, tensor: Tensor) -> Signal:
+        """Adds the sums that make `tensor`. Float32 sums repeat exactly, so equality finds them."""
+        alike = [known for known in self._known if known.both.shape == tensor.shape]
+        for known in reversed(alike):
+            if torch.equal(known.both, tensor):
+                return known
+        residual = Form(PartKind.RESIDUAL, RESIDUAL)
+        for a, b in combinations(alike, 2):
+            if torch.equal(a.both + b.both, tensor):
+                return self._add(residual, tensor, x=a, update=b)
+        # Attention and the MLP may run side by side, as in GPT-NeoX.
+        for a, b in combinations(alike, 2):
+            pair = a.both + b.both
+            for c in alike:
+                if torch.equal(c.both + pair, tensor):
+                    inner = self._add(residual, pair, x=a, update=b)
+                    return self._add(residual, tensor, x=c, update=inner)
+        found = Signal(tensor)
+        self._known.append(found)
+        self._unexplained.append(found)
+        return found
+
+    def _gaps(self, parts: list[Part], y: Signal | None) -> list[Unverified]:
+        stretch = self._stretch
+        found = [(name, _UNKNOWN) for name in _modules(self._unknown)]
+        if stretch.layer is not None:
+            called = {call.module for call in stretch.calls}
+            for path, module in stretch.root.named_modules():
+                if module not in called:
+                    own = module.named_parameters(path, recurse=False)
+                    found += [(name, "no recognised part uses this weight") for name, _ in own]
+        # Before the first layer, the steps from the embeddings are not promised.
+        if stretch.layer is not None or stretch.x is not None or stretch.is_last:
+            steps = [
+                f"the step before {part.name}"
+                for part in parts
+                if any(each in self._unexplained for each in part.inputs.values())
+            ]
+            if y is None or y in self._unexplained:
+                steps.append("the last step" if stretch.layer is not None else _end(stretch))
+            found += [(step, _UNKNOWN) for step in steps]
+        return [Unverified(stretch.layer, name, reason) for name, reason in dict.fromkeys(found)]
+
+
+def _end(stretch: Stretch) -> str:
+    return "the model's last step" if stretch.is_last else "a step between layers"
+
+
+def _modules(paths: list[str]) -> list[str]:
+    """Neighbours with one parent are called by it: "mlp" for "mlp.gate" and "mlp.experts"."""
+    names = []
+    for parent, members in groupby(paths, lambda path: path.rpartition(".")[0]):
+        siblings = list(members)
+        names += [parent] if parent and len(siblings) > 1 else siblings
+    return names
+
+
+def _named(parts: list[Part], stretch: Stretch, x: Signal | None) -> list[Part]:
+    """A norm is named by where it stands. A name that repeats is numbered."""
+    named, seen = [], Counter[str]()
+    for part in parts:
+        if part.form.kind == PartKind.PROJECTION and stretch.is_last and part is parts[-1]:
+            part = replace(part, name="head", form=replace(part.form, kind=PartKind.HEAD))
+        name = _norm_name(part, parts, stretch, x) if part.form.kind == PartKind.NORM else part.name
+        seen[name] += 1
+        named.append(replace(part, name=f"{name} {seen[name]}" if seen[name] > 1 else str(name)))
+    return named
+
+
+def _norm_name(norm: Part, parts: list[Part], stretch: Stretch, x: Signal | None) -> str:
+    if stretch.layer is None:
+        return "embedding norm" if x is None else "final norm"
+    fed = {part.form.kind for part in parts if part.inputs["x"] is norm.output}
+    if fed == {PartKind.MLP}:
+        return "mlp norm"
+    return "input norm" if norm.inputs["x"] is x else "norm"

@@ -1,0 +1,69 @@
+import pytest
+import torch
+import transformers
+
+from ipuverify._errors import UsageError
+from ipuverify._jobs.checkpoint import read_config
+from ipuverify._jobs.model.streamed import StreamedModel
+from ipuverify._jobs.model.watching import FIRST_CHOICE, REAL, Watcher
+
+TOKENS = torch.tensor([[5, 1, 30, 7, 2, 19]])
+
+
+def streamed(checkpoint):
+    return StreamedModel(str(checkpoint), read_config(str(checkpoint)))
+
+
+def assert_same_logits(checkpoint):
+    logits = Watcher(streamed(checkpoint), TOKENS, 1, lambda stretch: None).run()
+    for copy in (REAL, FIRST_CHOICE):
+        torch.testing.assert_close(logits[copy], checkpoint.model(TOKENS).logits[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"shard_size": "8KB"}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("gpt_neox", {}),
+        ("mixtral", {"num_local_experts": 12, "initializer_range": 0.3}),
+    ],
+)
+def test_a_streamed_model_gives_the_logits_of_the_whole_one(checkpoint, family, options):
+    assert_same_logits(checkpoint.save(family, **options))
+
+
+def test_weights_stored_without_the_prefix_and_with_masks_are_found(checkpoint):
+    def as_gpt2_was_published(weights):
+        bare = {key.removeprefix("transformer."): weight for key, weight in weights.items()}
+        return bare | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}
+
+    checkpoint.save("gpt2").rewrite(as_gpt2_was_published)
+    assert_same_logits(checkpoint)
+
+
+def test_norms_stored_as_gamma_and_beta_are_found(checkpoint):
+    def old(key):
+        return key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    checkpoint.save("bert", transformers.AutoModelForMaskedLM)
+    checkpoint.rewrite(lambda weights: {old(key): weight for key, weight in weights.items()})
+    assert_same_logits(checkpoint)
+
+
+def test_only_the_layer_that_is_visited_is_in_memory(pristine):
+    model, loaded = streamed(pristine), {}
+
+    def visit(stretch):
+        matrices = [(key, w) for key, w in model.module.named_parameters() if w.ndim == 2]
+        loaded[stretch.layer] = {key[:14] for key, weight in matrices if any(weight.stride())}
+
+    Watcher(model, TOKENS, 1, visit).run()
+    assert loaded == {None: set(), 0: {"model.layers.0"}, 1: {"model.layers.1"}}
+
+
+def test_a_missing_shard_is_named(checkpoint):
+    shard = sorted(checkpoint.save("llama", shard_size="8KB").folder.glob("*.safetensors"))[2]
+    shard.unlink()
+    with pytest.raises(UsageError, match=shard.name):
+        streamed(checkpoint)
