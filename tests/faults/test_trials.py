@@ -114,6 +114,36 @@ def test_the_command_prints_the_table_and_fails_on_a_miss(capsys, monkeypatch):
     assert "MISSED" in capsys.readouterr().out
 
 
+TIGHT = """
+[[row]]
+target = "ipu_hw"
+chip = "ipu21"
+sdk = "3.4.0"
+pass_roundings = 1
+measured = "a probe"
+reason = "its figures"
+"""
+
+
+def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(capsys, tmp_path):
+    table = tmp_path / "table.toml"
+
+    def faults(*options):
+        words = ["--jobs=1", "--limits-of=ipu_hw", f"--tolerances={table}", *options]
+        return main(["faults", "partials_round_every_product", *words]), capsys.readouterr()
+
+    table.write_text(TIGHT.replace("ipu_hw", "emulator"))
+    status, said = faults()
+    assert status == 1 and "MISSED" in said.out and "does not change" in said.out
+    table.write_text(TIGHT)
+    status, said = faults()
+    assert status == 0 and "ipu_hw (ipu21, SDK 3.4.0)" in said.out
+    table.write_text(TIGHT + TIGHT.replace("ipu21", "ipu2"))
+    status, said = faults()
+    assert status == 2 and "ipu21, SDK 3.4.0; ipu2, SDK 3.4.0" in said.err
+    assert "(ipu2, SDK" in faults("--device=IPU2")[1].out
+
+
 def test_an_unknown_name_is_refused(capsys):
     assert main(["faults", "gremlin"]) == 2
     assert "see --list" in capsys.readouterr().err

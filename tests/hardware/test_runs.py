@@ -34,7 +34,7 @@ def statuses(host):
 
 def test_a_killed_and_a_hung_worker_lose_one_case_each(host):
     selection = "(third_input and not wrong) or mended"
-    limits = "--sdk-timeout=4", "--sdk-wait=0.1"
+    limits = ["--sdk-timeout=4"]
     status, output = host.run(*on_hardware(host, "-k", selection, *limits))
     assert status == 3, output
     assert statuses(host) == {"pass": 3 * 7 - 2, "lost": 2, "fixed": 1}
@@ -43,6 +43,14 @@ def test_a_killed_and_a_hung_worker_lose_one_case_each(host):
     assert "no answer" in hang and "last words" in hang and "in hang" in hang
     assert "lost to the device" in output
     assert not host.leftovers()
+
+
+@pytest.mark.parametrize(("which", "expected", "passes"), [("some", 0, 7), ("all", 5, 0)])
+def test_a_refused_shape_costs_itself_and_is_listed(host, which, expected, passes):
+    status, output = host.run(*on_hardware(host, "-k", f"refusals and {which}"))
+    assert status == expected, output
+    assert statuses(host) == +Counter({"refused": 1, "pass": passes})
+    assert "poplar_exception: no group of one" in output and "hidden=1-" in output
 
 
 def test_a_wrong_graph_fails_with_a_line_that_repeats_it(host):

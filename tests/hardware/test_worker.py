@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ipuverify._device.worker.program import Program
+from ipuverify._device.worker.program import Program, Refused
 from ipuverify._errors import DeviceError, Unavailable, Unsupported, UsageError
 from ipuverify._targets.sdk import GraphError, SdkTarget
 from ipuverify._targets.settings import Settings
@@ -98,6 +98,7 @@ def test_each_kind_of_trouble_costs_its_own_case_only(start):
     for trouble, kind, words in [
         ("crash", DeviceError, "the worker was killed by SIGKILL\n(.*\n)*last words"),
         ("link_down", DeviceError, "link training failed"),
+        ("refused", Refused, r"\Apoplar_exception: no group of one\nin gcl::allReduce\Z"),
         ("typo", GraphError, "TypeError(.*\n)*.*troubles.py"),
     ]:
         with pytest.raises(kind, match=words):
@@ -141,6 +142,21 @@ def test_busy_ipus_lose_the_case_until_they_are_free(start):
     with pytest.raises(DeviceError, match="still busy"):
         multiplies(target, trouble="occupy")
     assert multiplies(target, trouble="vacate")
+
+
+def test_the_wait_for_ipus_counts_only_while_waiting_for_them(start):
+    """With the wait added to the timeout, the hung builder would wake and answer."""
+    target = start(sdk_wait=900)
+    assert multiplies(target)
+    target.settings = replace(target.settings, sdk_timeout=2)
+    assert multiplies(target, trouble="occupy_for_a_while")
+    with pytest.raises(DeviceError, match="gave no answer in 2 s"):
+        multiplies(target, trouble="hang")
+
+
+def test_what_the_emulator_refuses_is_an_error_of_the_graph(start, host):
+    with pytest.raises(GraphError, match="no group of one"):
+        multiplies(start("emulator", emulator_python=host.python), trouble="refused")
 
 
 def test_a_case_that_outlasts_the_run_is_skipped_and_not_lost(start):

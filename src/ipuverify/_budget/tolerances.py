@@ -51,6 +51,9 @@ class Device(NamedTuple):
     chip: str | None = None
     sdk: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.chip or 'any chip'}, SDK {self.sdk or 'of any version'}"
+
 
 class _Row(NamedTuple):
     """`measured` says which probe the limits come from."""
@@ -101,13 +104,14 @@ class Tolerances:
         sources = (row.measured for row in self.rows if row.measured and row.matches(case))
         return "; ".join(dict.fromkeys(sources)) or None
 
+    def for_target(self, target: str) -> "Tolerances":
+        """The rows that can apply to it."""
+        rows = (row for row in self.rows if fnmatchcase(target, row.selectors.get("target", "*")))
+        return Tolerances(tuple(row for row in rows if row.limits))
+
     def devices(self, target: str) -> list[Device]:
         """Those that have rows of their own for this target."""
-        named = (
-            Device(*map(row.selectors.get, _DEVICE))
-            for row in self.rows
-            if fnmatchcase(target, row.selectors.get("target", "*"))
-        )
+        named = (Device(*map(row.selectors.get, _DEVICE)) for row in self.for_target(target).rows)
         return [device for device in dict.fromkeys(named) if any(device)]
 
     def unused(self, ops: Collection[str]) -> list[str]:

@@ -8,8 +8,8 @@ import argparse
 from pathlib import Path
 
 from ipuverify._plugin.options import add_sdk_options
-from ipuverify._spec.names import RUNS
-from ipuverify._targets import TARGETS, open_target
+from ipuverify._spec.names import RUNS, TARGETS
+from ipuverify._targets import open_target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

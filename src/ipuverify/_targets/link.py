@@ -1,9 +1,11 @@
 """The controller's end of one worker, on this machine or over ssh."""
 
 import contextlib
+import math
 import os
 import shlex
 import signal
+import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -18,6 +20,8 @@ from ipuverify._targets.sources import read_sources
 # Without these, ssh waits for minutes on a host that is down, and for ever on one that goes down.
 _SSH_OPTIONS = "-o ConnectTimeout=30 -o ServerAliveInterval=30"
 _FAREWELL_SECONDS = 15
+# Enough to take a message that has already come.
+_GLANCE_SECONDS = 0.01
 
 
 class Hung(DeviceError):
@@ -49,13 +53,16 @@ class Link:
                 "ssh must work without a prompt, and the login scripts must print nothing"
             ) from None
 
-    def ask(self, *request: Any, seconds: float) -> tuple[str, Any]:
-        """Returns the worker's answer. If there is none, the link is closed."""
+    def ask(self, *request: object, seconds: float, at_most: float = math.inf) -> tuple[str, Any]:
+        """Returns the worker's answer. If there is none, the link is closed.
+
+        The worker has `seconds` of its own. With its wait for IPUs, it has `at_most`.
+        """
         try:
             # A worker that has died since the last request has left its last message waiting.
             with contextlib.suppress(OSError):
                 self._channel.send(request)
-            answer = self._channel.receive(seconds)
+            answer = self._receive(seconds, at_most)
         except execnet.DumpError as error:
             raise UsageError(f"a case's parameters must be plain data: {error}") from None
         except execnet.TimeoutError:
@@ -69,6 +76,15 @@ class Link:
         if answer[0] == "exit":
             self._lose(f"the worker {_fate(answer[1])}", answer[2])
         return answer
+
+    def _receive(self, seconds: float, at_most: float) -> Any:
+        start = time.monotonic()
+        while True:
+            left = start + min(seconds, at_most) - time.monotonic()
+            message = self._channel.receive(max(left, _GLANCE_SECONDS))
+            if message[0] != "waiting":
+                return message
+            seconds += message[1]
 
     def _lose(self, what: str, log: str) -> NoReturn:
         self.close()

@@ -9,7 +9,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ipuverify._device import emulator
-from ipuverify._device.worker.program import Program, pack, unpack
+from ipuverify._device.worker.program import Packed, Program, Refused, pack, unpack
+from ipuverify._device.worker.survey import Facts
 from ipuverify._errors import DeviceError, OutOfTime, Unavailable, Unsupported, UsageError
 from ipuverify._targets.base import Identity, Results, Target, Tensors, to_arrays, to_tensors
 from ipuverify._targets.lease import Lease
@@ -40,7 +41,7 @@ class SdkTarget(Target):
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
         self.scarce = name != "emulator"
-        self.facts: dict[str, Any] = {}
+        self.facts = Facts()
         self._device = "ipu_model" if name == "ipu_model" else "ipu_hw"
         self._link: Link | None = None
         self._program: Program | None = None
@@ -59,8 +60,8 @@ class SdkTarget(Target):
         self._program = self._link = link = None
         try:
             link = Link(*self._worker_setup())
-            kind, facts = link.ask("survey", self._device, seconds=_START_SECONDS)
-            trouble = self._lack(facts) if kind == "ok" else facts.splitlines()[0]
+            kind, value = link.ask("survey", self._device, seconds=_START_SECONDS)
+            trouble = self._lack(Facts(**value)) if kind == "ok" else value.splitlines()[0]
         except DeviceError as error:
             first, *log = str(error).splitlines()
             trouble = f"{first}: {log[-1]}" if log else first
@@ -70,9 +71,9 @@ class SdkTarget(Target):
         if link is None or trouble:
             if link is not None:
                 link.close()
-            fix = " Plain `pytest` or `ipuverify run` uses the emulator." * self.scarce
+            fix = " Plain `pytest` or `ipuverify run` uses the emulator." if self.scarce else ""
             raise Unavailable(f"{self.name} cannot run: {trouble}.{fix}")
-        self._link, self.facts = link, facts
+        self._link, self.facts = link, Facts(**value)
         return link
 
     def _worker_setup(self) -> tuple[Settings, dict[str, str]]:
@@ -83,8 +84,8 @@ class SdkTarget(Target):
         folder = settings.poptransformer
         return settings, {"IPUVERIFY_POPTRANSFORMER": folder} if folder else {}
 
-    def _lack(self, facts: dict[str, Any]) -> str | None:
-        missing = facts["missing"]
+    def _lack(self, facts: Facts) -> str | None:
+        missing = facts.missing
         if "sdk" in missing:
             python = self._worker_setup()[0].sdk_python or "python3"
             return (
@@ -93,34 +94,34 @@ class SdkTarget(Target):
             )
         if missing.keys() >= _FRONTEND_FIXES.keys():
             return f"neither popxl ({missing['popxl']}) nor PopRT ({missing['poprt']}) loads"
-        if facts["ipus"] == 0:
-            return f"the SDK finds no IPU on {facts['host']}; see gc-monitor, or try ipu_model"
+        if facts.ipus == 0:
+            return f"the SDK finds no IPU on {facts.host}; see gc-monitor, or try ipu_model"
         return None
 
     def missing_frontends(self) -> dict[str, str]:
-        return {
-            name: f"{name} does not load ({why})" + f"; {_FRONTEND_FIXES[name]}" * self.scarce
-            for name, why in self.facts.get("missing", {}).items()
+        missing = {
+            name: f"{name} does not load ({why})" for name, why in self.facts.missing.items()
         }
+        if self.scarce:
+            return {name: f"{words}; {_FRONTEND_FIXES[name]}" for name, words in missing.items()}
+        return missing
 
     def introduce(self) -> str:
-        facts = self.facts
-        count = f"; {facts['ipus']} IPUs on {facts['host']}" if self.name == "ipu_hw" else ""
+        count = f"; {self.facts.ipus} IPUs on {self.facts.host}" if self.name == "ipu_hw" else ""
         return super().introduce() + count
 
     def describe(self) -> Identity:
         facts = self.facts
-        if not facts:
+        if not facts.versions:
             return Identity("no worker started", emulated=True, versions={})
-        emulated, versions = facts["emulated"], facts["versions"]
         if self.name == "emulator":
-            return Identity("CPU emulator, in a worker", emulated, versions)
-        engine = "CPU emulator, standing in for the SDK" if emulated else _ENGINES[self.name]
-        return Identity(engine, emulated, versions, facts["chip"], facts["ipus"], facts["host"])
+            return Identity("CPU emulator, in a worker", facts.emulated, facts.versions)
+        engine = "CPU emulator, standing in for the SDK" if facts.emulated else _ENGINES[self.name]
+        return Identity(engine, facts.emulated, facts.versions, facts.chip, facts.ipus, facts.host)
 
     @property
     def most_ipus(self) -> int:
-        present, allowed = self.facts.get("ipus"), self.settings.max_ipus
+        present, allowed = self.facts.ipus, self.settings.max_ipus
         return min(filter(None, (present, allowed)), default=_MODEL_IPUS)
 
     def fits(self, replicas: int) -> bool:
@@ -133,7 +134,7 @@ class SdkTarget(Target):
             return f"needs {ipus} replicas, and the SDK's devices come in powers of two"
         if ipus <= self.most_ipus:
             return None
-        limit = "the host has" if self.most_ipus == self.facts.get("ipus") else "--max-ipus is"
+        limit = "the host has" if self.most_ipus == self.facts.ipus else "--max-ipus is"
         return f"needs {ipus} IPUs, and {limit} {self.most_ipus}"
 
     def run(self, program: Program, inputs: Tensors, weights: Tensors, seed: int) -> Results:
@@ -156,7 +157,9 @@ class SdkTarget(Target):
         self._found_busy.discard(self._ipus)
         return to_tensors(unpack(outputs)), changed
 
-    def _run(self, program: Program, inputs: Tensors, weights: Tensors, seed: int) -> Any:
+    def _run(
+        self, program: Program, inputs: Tensors, weights: Tensors, seed: int
+    ) -> tuple[Packed, list[str]]:
         __tracebackhide__ = True
         self.start()
         if reason := self.missing_frontends().get(program.frontend):
@@ -188,13 +191,14 @@ class SdkTarget(Target):
         wait = self.settings.sdk_wait
         return min(wait, 1.0) if self._ipus in self._found_busy else wait
 
-    def _ask(self, *request: Any) -> Any:
+    def _ask(self, *request: object) -> Any:
         __tracebackhide__ = True
         assert self._link is not None
         settings = self.settings
-        seconds = min(settings.sdk_timeout + self._patience, max(settings.seconds_left(), 0.01))
         try:
-            kind, value = self._link.ask(*request, seconds=seconds)
+            kind, value = self._link.ask(
+                *request, seconds=settings.sdk_timeout, at_most=settings.seconds_left()
+            )
         except Hung:
             if settings.seconds_left() <= 0:
                 raise OutOfTime from None
@@ -208,7 +212,14 @@ class SdkTarget(Target):
             value = f"{value}{self._link.close()}".strip()
         if kind == "usage" and "No module named" in value:
             value += "; name its folder with --sdk-source, or install it for the worker's Python"
-        errors = {"usage": UsageError, "unsupported": Unsupported, "error": GraphError}
+        # The emulator is the yardstick: what it refuses is wrong with the graph, not with a shape.
+        refusal = Refused if self.scarce else GraphError
+        errors = {
+            "usage": UsageError,
+            "unsupported": Unsupported,
+            "refused": refusal,
+            "error": GraphError,
+        }
         raise errors.get(kind, DeviceError)(value)
 
     def close(self) -> None:

@@ -6,14 +6,27 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from ipuverify._errors import UsageError
 from ipuverify._targets.options import SDK_OPTIONS, Option, destination
 
+if TYPE_CHECKING:
+    import pytest
+
 _PROGRAMS = ("sdk-python", "emulator-python")
 _ON_SDK_HOST = ("sdk-python", "sdk-enable", "poptransformer")
 _PATHS = ("sdk-source", "emulator-python", *_ON_SDK_HOST)
+
+
+class Configured(TypedDict, total=False):
+    """What pytest knows: each option in its configuration file, the folder from which that file's
+    paths start, and the fields of `Settings` that belong to the run.
+    """
+
+    options: dict[str, str | list[str]]
+    folder: Path
+    run: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,16 +50,16 @@ class Settings:
     @classmethod
     def of(cls, options: object) -> Self:
         """`options` are a command's parsed arguments, or pytest's."""
-        configured = getattr(options, "ipuverify_configured", None)
+        configured: Configured | None = getattr(options, "ipuverify_configured", None)
         if configured is None:
             configured = _ask_pytest() if hasattr(options, destination("sdk-python")) else {}
         values: dict[str, Any] = dict(configured.get("run", {}))
         remote = next((given for given, _, _ in _given("sdk-host", options, configured)), None)
         for name, option in SDK_OPTIONS.items():
             for given, origin, base in _given(name, options, configured):
-                parsed = [_parse(option, str(value), origin) for value in given]
+                parsed = [_parse(option, value, origin) for value in given]
                 if name in _PATHS and not (remote and name in _ON_SDK_HOST):
-                    parsed = [_local_path(name, value, origin, base) for value in parsed]
+                    parsed = [_local_path(name, value, origin, base) for value in given]
                 values[name.replace("-", "_")] = tuple(parsed) if option.many else parsed[0]
                 break
         return cls(**values)
@@ -56,28 +69,31 @@ class Settings:
         return self.started + 60 * minutes - time.monotonic()
 
 
-def configured_in(config: Any) -> dict[str, Any]:
-    """What pytest's configuration file says. Its paths start from its own folder."""
-    values = {name: config.getini(destination(name)) for name in SDK_OPTIONS}
-    return values | {"folder": config.inipath.parent if config.inipath else config.rootpath}
+def configured_in(config: "pytest.Config") -> Configured:
+    return Configured(
+        options={name: config.getini(destination(name)) for name in SDK_OPTIONS},
+        folder=config.inipath.parent if config.inipath else config.rootpath,
+    )
 
 
-def _given(name: str, options: object, configured: Any) -> Iterator[tuple[list[Any], str, Path]]:
+def _given(
+    name: str, options: object, configured: Configured
+) -> Iterator[tuple[list[str], str, Path]]:
     """Each place that sets an option, strongest first: values, the name there, and its folder."""
     key, many = destination(name), SDK_OPTIONS[name].many
     variable = os.environ.get(key.upper(), "")
     places = (
         (getattr(options, key, None), f"--{name}", Path.cwd()),
         (variable.split(os.pathsep) if many else variable, key.upper(), Path.cwd()),
-        (configured.get(name), key, configured.get("folder")),
+        (configured.get("options", {}).get(name), key, configured.get("folder", Path.cwd())),
     )
     for given, origin, base in places:
-        values = given if isinstance(given, list) else [given]
-        if values := [str(v).strip() for v in values if v is not None and str(v).strip()]:
+        each = given if isinstance(given, list) else [given]
+        if values := [str(v).strip() for v in each if v is not None and str(v).strip()]:
             yield values, origin, base
 
 
-def _parse(option: Option, text: str, origin: str) -> Any:
+def _parse(option: Option, text: str, origin: str) -> object:
     try:
         return option.parse(text)
     except argparse.ArgumentTypeError as error:
@@ -95,11 +111,11 @@ def _local_path(name: str, text: str, origin: str, base: Path) -> str:
     return path
 
 
-def _ask_pytest() -> dict[str, Any]:
+def _ask_pytest() -> Configured:
     """For a command that does not run under pytest: lets it find and read its configuration."""
     import pytest
 
-    found: dict[str, Any] = {}
+    found = Configured()
 
     class Reader:
         @pytest.hookimpl(tryfirst=True)

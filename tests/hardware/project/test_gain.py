@@ -22,6 +22,12 @@ def test_sharing(verify, hidden):
     verify(Case({"hidden": hidden, "shards": 2, "trouble": "alone"}))
 
 
+@pytest.mark.parametrize("widths", [(1, 16), (1,)], ids=["some", "all"])
+def test_refusals(verify, widths):
+    for hidden in widths:
+        verify(Case({"hidden": hidden, "trouble": "refused" if hidden == 1 else "none"}))
+
+
 @pytest.mark.finding("the gain is added")
 def test_mended(verify):
     verify(Case({"hidden": 16}))

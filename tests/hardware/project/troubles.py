@@ -5,6 +5,7 @@ import pathlib
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ import popart
 import popxl
 
 _held = []
+_session = popxl.Session
 
 
 class poplar_system_runtime_error(Exception):
@@ -47,12 +49,26 @@ def vacate():
         _held.pop().detach()
 
 
+def occupy_for_a_while():
+    occupy()
+    threading.Timer(3, vacate).start()
+
+
 def link_down():
     raise poplar_system_runtime_error("link training failed")
 
 
 def too_large():
     raise OutOfMemoryException("Out of memory on tile 0")
+
+
+class poplar_exception(Exception):
+    pass
+
+
+def refuse(*_, **__):
+    popxl.Session = _session
+    raise poplar_exception("no group of one\nin gcl::allReduce")
 
 
 def typo():
@@ -71,6 +87,8 @@ def build(x, hidden, trouble=None, at=None):
     """`at` is the one set of data, counting from 1, that has the trouble; by default, all do."""
     gain = popxl.variable(np.zeros(hidden), x.dtype)
     loads = []
+    if trouble == "refused":
+        popxl.Session = refuse
 
     def load(weights):
         loads.append(None)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, Callable
 
 from ipuverify._errors import DeviceError, Unsupported
 
 patience = 0.0
 """Seconds to wait. Only the worker sets it: nobody else holds an in-process emulator's IPUs."""
+waiting: Callable[[float], None] | None = None
+"""Is told of each stretch of waiting, which then does not count as the worker's own time."""
+
+_PAUSE = 0.2
 
 
 class Busy(DeviceError):
@@ -23,9 +27,13 @@ def acquire(ipus: int) -> Any:
     # `tryAcquireAvailableDevice` gives None both for a busy device and for one that is not there.
     if not popart.DeviceManager().enumerateDevices(numIpus=ipus):
         raise Unsupported(f"needs {ipus} IPUs, and the host has no device of that size")
-    deadline = time.monotonic() + patience
+    start = told = time.monotonic()
     while (device := popart.DeviceManager().tryAcquireAvailableDevice(ipus)) is None:
-        if time.monotonic() >= deadline:
+        now = time.monotonic()
+        if now >= start + patience:
             raise Busy
-        time.sleep(0.2)
+        if waiting is not None:
+            waiting(now + _PAUSE - told)
+        told = now + _PAUSE
+        time.sleep(_PAUSE)
     return device

@@ -9,9 +9,10 @@ import importlib
 import json
 import platform
 import sys
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 
@@ -30,12 +31,23 @@ _IMPORTS = {
 }
 
 
-def survey(device: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Facts:
     """`missing` has the reason for which each front end cannot run; "sdk", if none can."""
+
+    missing: dict[str, str] = field(default_factory=dict)
+    emulated: bool = False
+    versions: dict[str, str | None] = field(default_factory=dict)
+    ipus: int | None = None
+    chip: str | None = None
+    host: str | None = None
+
+
+def survey(device: str) -> Facts:
     with _one_at_a_time():
         # PopART refuses to load after onnx, so it goes first.
         if trouble := _trouble("popart"):
-            return {"missing": {"sdk": trouble}}
+            return Facts(missing={"sdk": trouble})
         troubles = {
             name: _trouble(*modules, COMPILERS[name].partition(":")[0])
             for name, modules in _IMPORTS.items()
@@ -58,14 +70,14 @@ def survey(device: str) -> dict[str, Any]:
     else:
         found = manager.enumerateDevices(numIpus=1)
         ipus = len(found)
-    return {
-        "emulated": emulated,
-        "versions": versions,
-        "ipus": ipus,
-        "chip": str(found[0].ipuVersion) if found else None,
-        "host": platform.node(),
-        "missing": {name: trouble for name, trouble in troubles.items() if trouble},
-    }
+    return Facts(
+        missing={name: trouble for name, trouble in troubles.items() if trouble},
+        emulated=emulated,
+        versions=versions,
+        ipus=ipus,
+        chip=str(found[0].ipuVersion) if found else None,
+        host=platform.node(),
+    )
 
 
 def _trouble(*modules: str) -> str | None:

@@ -45,6 +45,9 @@ class Change:
     def summary(self) -> str:
         return " ".join(str(inspect.getdoc(self.replacement)).split())
 
+    def __str__(self) -> str:
+        return f"{self.name} ({'correct' if self.correct else 'fault'}): {self.summary}"
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Graphs that were compiled outside it must be compiled again, and the reverse."""

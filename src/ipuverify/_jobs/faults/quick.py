@@ -10,8 +10,9 @@ import pytest
 
 from ipuverify import suites
 from ipuverify._budget import Tolerances
-from ipuverify._engine.check import Check, limits_for
+from ipuverify._engine.check import Check
 from ipuverify._errors import UsageError
+from ipuverify._jobs.faults.yardstick import Yardstick
 from ipuverify._jobs.suites.profiles import PROFILES
 from ipuverify._jobs.suites.seeds import Seeds
 from ipuverify._jobs.suites.suite import Suite
@@ -42,12 +43,14 @@ class QuickSuites:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._tests = [item for item in session.items if not item.get_closest_marker("finding")]
 
-    def checks(self, layer: str, rows: Mapping[str, str]) -> Iterator[Check]:
+    def checks(
+        self, layer: str, rows: Mapping[str, str], yardstick: Yardstick | None = None
+    ) -> Iterator[Check]:
         """Every case of the layer's tests, in the order of a run."""
         for test in self._tests:
             row: Row = test.callspec.params["verify"]
             if row.layer.name == layer and all(getattr(row, key) == rows[key] for key in rows):
-                limits = limits_for(row, self._target, self._suite.tolerances)
+                limits = (yardstick or Yardstick.chosen()).limits(row)
                 for case in self._drawn(test, row):
                     yield Check(row, case, self._target, limits)
 

@@ -2,22 +2,29 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 # The usual ways of judging a result, which `rules` implements.
 RULES = ("assert_close", "decimals", "twice torch")
 
 
+class Result(StrEnum):
+    CAUGHT = "caught"
+    MISSED = "missed"
+    PASSED = "passed"
+    FALSE_ALARM = "false alarm"
+    NO_EFFECT = "no effect"  # on any case that got a verdict
+    CRASHED = "crashed"
+    UNSOUND = "unsound"  # the failing case fails without the change as well
+
+
 @dataclass
 class Trial:
-    """What came of a change. A fault must be "caught", and a variant must have "passed".
-
-    The other results are "missed" and "false alarm"; "no effect", if no case's result changed;
-    "crashed"; and "unsound", if the failing case fails without the change as well.
-    """
+    """What came of a change. A fault must be caught, and a variant must have passed."""
 
     name: str
     correct: bool
-    result: str = "no effect"
+    result: Result = Result.NO_EFFECT
     cases: int = 0
     # The check that came nearest its limit or went furthest over it, and by what factor.
     check: str = ""
@@ -35,4 +42,4 @@ class Trial:
 
     @property
     def ok(self) -> bool:
-        return self.result == ("passed" if self.correct else "caught")
+        return self.result is (Result.PASSED if self.correct else Result.CAUGHT)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ipuverify._jobs.faults.result import RULES, Trial
+from ipuverify._jobs.faults.result import RULES, Result, Trial
 from ipuverify._words import table
 
 
@@ -62,7 +62,7 @@ def _totals(faults: Sequence[Trial], variants: Sequence[Trial]) -> Iterator[list
         caught = sum(trial.ok for trial in faults)
         yield [f"faults caught, of {len(faults)}", *map(str, (caught, *others))]
     if variants:
-        alarms = sum(trial.result == "false alarm" for trial in variants)
+        alarms = sum(trial.result is Result.FALSE_ALARM for trial in variants)
         others = (sum(trial.rejected[rule] > 0 for trial in variants) for rule in RULES)
         yield [f"correct variants rejected, of {len(variants)}", *map(str, (alarms, *others))]
         others = (sum(trial.rejected[rule] for trial in variants) for rule in RULES)

@@ -7,20 +7,21 @@ from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
 from ipuverify._jobs.faults.changes import Change
 from ipuverify._jobs.faults.quick import QuickSuites
-from ipuverify._jobs.faults.result import Trial
+from ipuverify._jobs.faults.result import Result, Trial
 from ipuverify._jobs.faults.rules import rejecting
+from ipuverify._jobs.faults.yardstick import Yardstick
 from ipuverify._targets.base import same_values
 
 
-def run_trial(change: Change, suites: QuickSuites) -> Trial:
+def run_trial(change: Change, suites: QuickSuites, yardstick: Yardstick | None = None) -> Trial:
     trial = Trial(change.name, change.correct)
     for layer in change.layers:
-        for check in suites.checks(layer, change.rows):
+        for check in suites.checks(layer, change.rows, yardstick):
             trial.cases += 1
             try:
                 stop = _try(change, check, trial)
             except Exception as error:
-                trial.result, trial.message = "crashed", f"{type(error).__name__}: {error}"
+                trial.result, trial.message = Result.CRASHED, f"{type(error).__name__}: {error}"
                 stop = True
             if stop:
                 trial.case = check.row.case_id(check.case)
@@ -42,19 +43,19 @@ def _try(change: Change, check: Check, trial: Trial) -> bool:
     rejected = rejecting(check, outcome)
     trial.rejected.update(rejected)
     undecided = set() if change.correct else rejected - trial.told_apart
-    if not (failed or undecided or trial.result == "no effect"):
+    if not (failed or undecided or trial.result is Result.NO_EFFECT):
         return False
     with contextlib.closing(check.target):
         control = check.run()
     if undecided:
         trial.told_apart |= undecided - rejecting(check, control)
     if diagnosis is None:
-        if _differ(outcome, control):
-            trial.result = "passed" if change.correct else "missed"
+        if _differ(outcome, control) and (outcome.status == "pass" or not change.correct):
+            trial.result = Result.PASSED if change.correct else Result.MISSED
         return False
-    trial.result = "false alarm" if change.correct else "caught"
+    trial.result = Result.FALSE_ALARM if change.correct else Result.CAUGHT
     if control.status == "fail":
-        trial.result = "unsound"
+        trial.result = Result.UNSOUND
     trial.message = "\n  ".join([str(outcome), *diagnosis.lines])
     trial.stage, trial.symptoms = diagnosis.stage, diagnosis.symptoms
     trial.expected_stage = change.layers[check.row.layer.name]

@@ -13,8 +13,17 @@ from ipuverify._jobs.probe.measuring import measure
 from ipuverify._jobs.probe.results import FILE_NAME, Gap, Results, as_text, read_results
 from ipuverify._jobs.probe.summary import summary
 from ipuverify._record.files import write_whole
+from ipuverify._record.status import Standing, exit_status
 from ipuverify._targets.base import Target
 from ipuverify._words import printable
+
+_STANDINGS = {
+    Agreement.SAME: Standing.VERIFIED,
+    Agreement.DIFFERS: Standing.VERIFIED,
+    Agreement.WORSE: Standing.FAILED,
+    Agreement.UNTOLD: Standing.NO_VERDICT,
+    Agreement.ABSENT: Standing.LEFT_OUT,
+}
 
 
 def probe(name: str, target: Target, out: Path) -> ExitStatus:
@@ -61,9 +70,7 @@ def _conclude(results: Results, out: Path | None) -> ExitStatus:
 
 
 def _status(results: Results, readings: Sequence[Reading]) -> ExitStatus:
-    agreements = {reading.agreement for reading in readings}
-    if Agreement.WORSE in agreements:
-        return ExitStatus.MISMATCH
+    standings = [_STANDINGS[reading.agreement] for reading in readings]
     if Gap.LOST in results.gaps.values():
-        return ExitStatus.DEVICE
-    return ExitStatus.NO_VERDICT if Agreement.UNTOLD in agreements else ExitStatus.VERIFIED
+        standings.append(Standing.LOST)
+    return exit_status(standings)

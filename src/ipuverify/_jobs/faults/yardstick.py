@@ -1,0 +1,47 @@
+"""Whose limits the trials are judged with. The graphs run on the emulator whatever they are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ipuverify._budget import Limits, Tolerances
+from ipuverify._budget.tolerances import Device
+from ipuverify._errors import UsageError
+from ipuverify._spec.case import Row
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    tolerances: Tolerances
+    path: Path | None
+    target: str
+    device: Device
+
+    @classmethod
+    def chosen(cls, path: Path | None = None, target: str = "emulator", device: str = "") -> Self:
+        """If the table has rows for one chip and SDK they apply. `device` picks among several."""
+        tolerances = Tolerances.load(path)
+        known = tolerances.devices(target)
+        # A row for a chip under any SDK adds to that chip's rows, and is no device of its own.
+        known = [each for each in known if all(each)] or known
+        wanted = device.strip().lower()
+        matching = [each for each in known if wanted in str(each).lower()]
+        matching = [each for each in matching if wanted in each] or matching
+        if len(matching) > 1 or (wanted and not matching):
+            choices = "; ".join(map(str, known)) or "none"
+            raise UsageError(f"--device must pick one that has rows for {target}: {choices}")
+        return cls(tolerances, path, target, matching[0] if matching else Device())
+
+    def limits(self, row: Row) -> Limits:
+        case = {"op": row.layer.name, "dtype": row.dtype, "partials": row.partials}
+        return self.tolerances.limits(**case, target=self.target, **self.device._asdict())
+
+    def __str__(self) -> str:
+        words = f"the limits of {self.target}"
+        if any(self.device):
+            words += f" ({self.device})"
+        if self.path is None:
+            return words
+        if self.tolerances.for_target(self.target) == Tolerances.load().for_target(self.target):
+            return f"{words}, which {self.path} does not change"
+        return f"{words}, with {self.path}"
