@@ -125,12 +125,18 @@ reason = "its figures"
 """
 
 
-def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(capsys, tmp_path):
+def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(
+    capsys, tmp_path, monkeypatch
+):
+    fault = replace(
+        catalogue()["partials_round_every_product"], layers={"row_parallel_linear": "partial"}
+    )
+    monkeypatch.setitem(changes._defined, fault.name, fault)
     table = tmp_path / "table.toml"
 
     def faults(*options):
         words = ["--jobs=1", "--limits-of=ipu_hw", f"--tolerances={table}", *options]
-        return main(["faults", "partials_round_every_product", *words]), capsys.readouterr()
+        return main(["faults", fault.name, *words]), capsys.readouterr()
 
     table.write_text(TIGHT.replace("ipu_hw", "emulator"))
     status, said = faults()

@@ -10,9 +10,11 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl.tensor import Variable
+from popxl.utils import to_numpy
 from popxl_addons.patterns import apply_pre_alias_patterns
 
 from ipuverify._device.calling import call_with, load_builder
+from ipuverify._device.module_view import Weights
 from ipuverify._device.worker.devices import acquire
 from ipuverify._device.worker.program import Arrays, Compiled, Program, compiling, same_bits
 from ipuverify._errors import UsageError
@@ -67,7 +69,9 @@ class PopxlProgram(Compiled):
         self._echoes = {name: addons.host_store(t) for name, t in inputs.items()}
 
     def load(self, weights: Arrays) -> None:
-        self._written = self._loader(weights)
+        # An `hf_mapping` may return torch tensors, or a wider dtype. The session converts nothing.
+        mapping = self._loader(Weights(weights))
+        self._written = {v: to_numpy(data, v.dtype, copy=False) for v, data in mapping.items()}
         self._session.write_variables_data(self._written)
         if self._session.is_attached:
             return
