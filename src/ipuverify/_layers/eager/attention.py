@@ -1,10 +1,12 @@
 """Attention and the decoder layer, sharded by hand, on torch's fused attention."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ipuverify._device.calling import call_with
 from ipuverify._device.graphs.heads import PROJECTIONS, Heads, distances
@@ -82,7 +84,10 @@ def _whole(heads: Heads, x: Tensor, values: dict[str, Any]) -> Tensors:
 def attention(x: Tensor, dy: Tensor | None = None, **values: Any) -> Tensors:
     heads = call_with(Heads, values)
     pieces = _pieces(len(x), heads, values)
-    return run(lambda x, **own: _whole(heads, x, values | own), x, dy, pieces, heads.shards)
+    # In 16 bits the fused kernel's backward pass rounds where the reference does not.
+    kernels = contextlib.nullcontext() if dy is None else sdpa_kernel(SDPBackend.MATH)
+    with kernels:
+        return run(lambda x, **own: _whole(heads, x, values | own), x, dy, pieces, heads.shards)
 
 
 def cached_attention(x: Tensor, steps: int, **values: Any) -> Tensor:
