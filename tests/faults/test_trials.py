@@ -12,6 +12,7 @@ from ipuverify._jobs.faults import changes, rules
 from ipuverify._jobs.faults.changes import Change, catalogue
 from ipuverify._jobs.faults.quick import QuickSuites
 from ipuverify._jobs.faults.trial import run_trial
+from ipuverify._jobs.faults.yardstick import Yardstick
 from ipuverify._spec.layer import find_layer
 from ipuverify._targets import open_target
 
@@ -134,8 +135,8 @@ def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(
     monkeypatch.setitem(changes._defined, fault.name, fault)
     table = tmp_path / "table.toml"
 
-    def faults(*options):
-        words = ["--jobs=1", "--limits-of=ipu_hw", f"--tolerances={table}", *options]
+    def faults():
+        words = ["--jobs=1", "--limits-of=ipu_hw", f"--tolerances={table}"]
         return main(["faults", fault.name, *words]), capsys.readouterr()
 
     table.write_text(TIGHT.replace("ipu_hw", "emulator"))
@@ -147,7 +148,7 @@ def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(
     table.write_text(TIGHT + TIGHT.replace("ipu21", "ipu2"))
     status, said = faults()
     assert status == 2 and "ipu21, SDK 3.4.0; ipu2, SDK 3.4.0" in said.err
-    assert "(ipu2, SDK" in faults("--device=IPU2")[1].out
+    assert Yardstick.chosen(table, "ipu_hw", "IPU2").device == ("ipu2", "3.4.0")
 
 
 def test_an_unknown_name_is_refused(capsys):

@@ -27,7 +27,7 @@ _TRIES = 2
 _ENGINES = {"ipu_hw": "IPUs", "ipu_model": "the IPU Model, the SDK's simulator"}
 _FRONTEND_FIXES = {
     "popxl": "install popxl-addons for --sdk-python",
-    "poprt": "install PopRT for --sdk-python",
+    "poprt": "install PopRT for --sdk-python, with pip below 24.1",
 }
 
 
