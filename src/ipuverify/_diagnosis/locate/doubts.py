@@ -1,0 +1,204 @@
+"""Tells a fault from a near miss.
+
+A pair that fails may be a fault, or two tensors that were never meant to be equal: a product
+before and after its bias, say. The program itself tells which. If it went on from those values,
+then its later tensors fit the reference at least as well once the reference takes them too. So the
+last steps are kept, and run again from the program's values.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from ipuverify._budget import VerdictStatus
+from ipuverify._budget.observing import Trace
+from ipuverify._device.emulator.capturing.tensors import CapturedTensor
+from ipuverify._diagnosis.locate.anchoring import Anchors
+from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
+from ipuverify._diagnosis.locate.pairs import GROSS, Pair
+from ipuverify._diagnosis.locate.program import is_stored
+
+# A doubt is tried once this many later pairs pass, or after about one layer's steps. If that shows
+# nothing, as in a dump of few tensors, it is tried once more after the second number.
+_PASSES, _PATIENCE, _LONGEST = 3, 48, 160
+# A trial is given up once this many later pairs fail.
+_FAILURES = 8
+# Merit is the logarithm of how close pairs are. A pass counts as being e^3 times closer, and
+# differences in merit below the second figure come from rounding alone.
+_PASS_MERIT, _CHANCE = 3.0, 0.3
+
+
+class Doubts:
+    """Keeps the steps since the earliest doubt that is still open."""
+
+    def __init__(self, anchors: Anchors) -> None:
+        self.anchors, self.search = anchors, anchors.search
+        self._window: list[Node] = []
+        self._tried: set[Node] = set()
+
+    def add(self, nodes: Iterable[Node], trace: Trace, *, last: bool = False) -> None:
+        self._window += nodes
+        for i, node in enumerate(self._window):
+            if node.partners.is_open:
+                self._consider(node, self._window[i + 1 :], trace, last)
+        while self._window and not self._window[0].partners.is_open:
+            self._settle(self._window.pop(0))
+
+    def _consider(self, node: Node, later: list[Node], trace: Trace, last: bool) -> None:
+        doubt = node.partners.doubt
+        assert doubt is not None
+        if not node.is_leaf and self.search.is_claimed(doubt.layout, but=node):
+            return _rule(node, Ruling.NEAR_MISS)
+        following = list(descendants(node, later))
+        last = last or len(later) >= _LONGEST
+        waited = len(later) >= _PATIENCE and node not in self._tried
+        if not (last or waited or _passes(following) >= _PASSES):
+            return None
+        self._tried.add(node)
+        if not node.partners.rescaled:
+            if any(_is_closer(each.partners.doubt, doubt) for each in later):
+                return _rule(node, Ruling.NEAR_MISS)
+            if _goes_unfelt(doubt, following):
+                return _rule(node, Ruling.HARMLESS)
+        ruling = _Trial(self.anchors, node, later, trace).ruling(last)
+        if ruling in (Ruling.SUSPECT, Ruling.UNPROVEN) or node.partners.rescaled:
+            self._describe(node, trace)
+        return _rule(node, ruling)
+
+    def _describe(self, node: Node, trace: Trace) -> None:
+        if node.partners.fault is None and not node.partners.anchors:
+            self.anchors.describe(node, trace)
+
+    def _settle(self, node: Node) -> None:
+        """A fruitless search is one strike, and a second once a later pair shows it was right."""
+        self._strike(node)
+        if node.partners.passing and not node.partners.doubt:
+            for each in node.stretch():
+                self._strike(each)
+                each.partners = replace(each.partners, searched=())
+        node.tensor = node.step = None
+        if not node.is_leaf:
+            node.reset = None
+        self._tried.discard(node)
+
+    def _strike(self, node: Node) -> None:
+        partners = node.partners
+        kept = list(partners.passing)
+        if partners.doubt and partners.ruling not in (Ruling.NEAR_MISS, Ruling.HARMLESS):
+            kept.append(partners.doubt)
+        spared = {self.search.program.site(pair.tensor) for pair in kept}
+        self.search.strikes.update(
+            (node.place.site, site) for site in {*partners.searched} - spared
+        )
+
+
+def _rule(node: Node, ruling: Ruling) -> None:
+    node.partners = replace(node.partners, ruling=ruling)
+
+
+def _passes(nodes: Iterable[Node]) -> int:
+    return sum(bool(each.partners.passing) and not each.partners.doubt for each in nodes)
+
+
+def _is_closer(rival: Pair | None, doubt: Pair) -> bool:
+    if rival is None or rival.tensor is not doubt.tensor:
+        return False
+    return rival.difference < 0.7 * doubt.difference and doubt.layout.overlaps(rival.layout)
+
+
+def _goes_unfelt(doubt: Pair, following: list[Node]) -> bool:
+    """Whether the next pair passes all the same, as after a shift of a softmax's input."""
+    if doubt.difference < GROSS and doubt.verdict.status == VerdictStatus.FAIL:
+        return False
+    for node in following:
+        if node.partners.passing:
+            return True
+        if node.partners.doubt and node.partners.doubt.difference < GROSS:
+            return False
+    return False
+
+
+def _merit(nodes: Iterable[Node]) -> float:
+    best: dict[CapturedTensor, float] = {}
+    for node in nodes:
+        for pair in filter(None, (*node.partners.passing[:1], node.partners.doubt)):
+            closeness = max(0, -math.log(pair.difference + pair.format.unit / 4))
+            merit = closeness + _PASS_MERIT * pair.verdict.ok
+            best[pair.tensor] = max(merit, best.get(pair.tensor, 0))
+    return sum(best.values())
+
+
+class _Trial:
+    """Runs the steps after a doubt again, from the program's values."""
+
+    def __init__(self, anchors: Anchors, node: Node, later: list[Node], trace: Trace) -> None:
+        self.anchors, self.node, self.later, self.trace = anchors, node, later, trace
+        self._undo: list[Callable[[], None]] = []
+
+    def ruling(self, last: bool) -> Ruling:
+        """Leaves the trace as it was, unless the doubt proves a fault."""
+        node, doubt = self.node, self.node.partners.doubt
+        assert doubt is not None
+        rescaled = node.partners.rescaled
+        following = list(descendants(node, self.later))
+        before = [replace(each) for each in following]
+        replay, count = self._replay(), 0
+        for each in replay:
+            count += count < len(following) and each is following[count]
+            failures = sum(each.partners.doubt is not None for each in following[:count])
+            passes = _passes(following[:count])
+            if passes >= _PASSES or failures >= _FAILURES or passes < _passes(before[:count]) - 1:
+                last = True
+                break
+        now = list(descendants(node, following[:count]))
+        gained = _merit(following[:count]) - _merit(before[:count])
+        if rescaled:
+            proven = _passes(now) > _passes(before[:count]) and gained > 0
+        elif _passes(now):
+            # Copies that disagree are anchored on those that pass, which proves nothing.
+            proven = gained > -_CHANCE and not (doubt.partly and doubt.difference > GROSS > gained)
+        else:
+            # A table may be one of two that are wrong, as sines and cosines are.
+            proven = is_stored(doubt.tensor) and gained > _CHANCE / 2
+        if proven:
+            self.anchors.expect_again(node)
+            for _ in replay:
+                pass
+            return Ruling.FAULT
+        for undo in reversed(self._undo):
+            undo()
+        if rescaled or _passes(following):
+            return Ruling.NEAR_MISS
+        if not last:
+            return Ruling.OPEN
+        return Ruling.SUSPECT if gained > _CHANCE or doubt.partly else Ruling.UNPROVEN
+
+    def _replay(self) -> Iterator[Node]:
+        """Steps that wrote in place are taken back and run again too, to keep their order."""
+        node, trace, latest = self.node, self.trace, self.anchors.search.latest
+        self._undo.append(lambda: setattr(self.anchors.search, "latest", latest))
+        for each in reversed(self.later):
+            if each.step and each.step.in_place and each.leads:
+                self._keep(each)
+                (each.reset or each.step.undo)()
+        self._keep(node)
+        self.anchors.rule_a_fault(node, trace)
+        self.anchors.anchor(node, trace)
+        changed = {node}
+        for each in self.later:
+            if each.step and (each.step.in_place or not changed.isdisjoint(each.parents)):
+                self._keep(each)
+                changed.add(each)
+                if each.leads:
+                    if each.step.in_place:
+                        each.reset = trace.saved(each.step.outputs[0])
+                    each.step.redo()
+                self.anchors.pair(each, trace)
+                yield each
+
+    def _keep(self, node: Node) -> None:
+        assert node.tensor is not None
+        state = vars(node).copy()
+        self._undo.append(lambda: vars(node).update(state))
+        tensors = node.step.outputs if node.step and node.leads else (node.tensor,)
+        self._undo += map(self.trace.saved, tensors)

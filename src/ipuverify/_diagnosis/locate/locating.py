@@ -1,0 +1,128 @@
+"""`locate`."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ipuverify._budget import Limits
+from ipuverify._budget.observing import Observer
+from ipuverify._budget.options import Options, require_callable
+from ipuverify._device.emulator.capturing import Capture
+from ipuverify._diagnosis.locate import dumps
+from ipuverify._diagnosis.locate.anchoring import Anchors
+from ipuverify._diagnosis.locate.answer import Located
+from ipuverify._diagnosis.locate.concluding import conclude
+from ipuverify._diagnosis.locate.places import modules_named
+from ipuverify._diagnosis.locate.program import Program
+from ipuverify._diagnosis.locate.searching import Search
+from ipuverify._diagnosis.locate.watching import Watcher
+from ipuverify._errors import UsageError
+
+Captured = Capture | Mapping[Any, Any] | str | os.PathLike[str]
+
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+def locate(
+    captured: Captured, reference: Callable[..., Any], *inputs: Any, **options: Any
+) -> Located:
+    """Finds the first op at which a program leaves `reference(*inputs)`, if it does.
+
+    Tensors are paired by their values, so no names or layouts are needed. Each op is judged on the
+    inputs that it really got, so that a small fault shows at any depth.
+
+    Args:
+        captured: what `capture()` gave, or the folder that `emulate --capture` wrote. Or tensors
+            dumped on any device: a mapping from names to arrays in the order of their making, or
+            an .npz or safetensors file of them.
+        reference: a plain torch function or module. It is called once.
+        inputs: those that the program got, whole. Neither they nor the module are modified.
+        options: those of `compare`. What is not given is taken from the capture. For a dump, only
+            `dtype` is; `replica_axis=0` says that each array leads with its replicas.
+
+    Raises:
+        UsageError: for a bad argument, a file that cannot be read, or an op that has no rule.
+    """
+    for name in options.keys() - _OPTIONS:
+        raise UsageError(f"locate has no option {name!r}; it takes {', '.join(_OPTIONS)}")
+    require_callable(reference)
+    program = opened(captured, Options(**options).replica_axis)
+    settled = Options(**inferred(program) | options)
+    return follow(
+        program,
+        lambda observer: settled.trace(reference, inputs, observer),
+        functools.cache(settled.limits),
+        rule=", ".join(filter(None, (settled.dtype, str(settled.lowering)))),
+    )
+
+
+def follow(
+    program: Program,
+    trace: Callable[[Observer], object],
+    limits: Callable[[torch.dtype], Limits],
+    *,
+    rule: str,
+    mesh: Mapping[str, int] | None = None,
+) -> Located:
+    """For a caller that traces the reference itself. `mesh` has the axes' names and sizes."""
+    search = Search(program, limits)
+    replicas = max(run.replicas for run in program.recording.runs)
+    watcher = Watcher(Anchors(search, dict(mesh or {"replicas": replicas})))
+    with modules_named():
+        trace(watcher)
+    if not watcher.endings:
+        raise UsageError("the reference returns no tensor")
+    return conclude(search, watcher.nodes, watcher.endings, rule)
+
+
+def opened(captured: Captured, replica_axis: int | None = None) -> Program:
+    if isinstance(captured, Mapping):
+        return Program(dumps.from_mapping(captured, replica_axis), has_dataflow=False)
+    if isinstance(captured, str | os.PathLike):
+        path = Path(captured).expanduser()
+        if path.is_file():
+            return Program(dumps.from_file(path, replica_axis), has_dataflow=False)
+        if not path.exists():
+            raise UsageError(f"there is no capture or dump at {path}")
+        captured = Capture(path)
+    if not isinstance(captured, Capture):
+        raise UsageError(
+            f"captured is a {type(captured).__name__}; pass what `capture()` gave, its folder, a "
+            "mapping from names to arrays, or an .npz or safetensors file"
+        )
+    if not captured.tensors:
+        why = captured.incomplete or "no session was run while it was open"
+        raise UsageError(f"the capture is empty: {why}")
+    return Program(captured, has_dataflow=True)
+
+
+def inferred(program: Program) -> dict[str, Any]:
+    """The options of `compare` that the program's tensors and settings call for."""
+    products = [each for each in program.computed if each.origin.op == "matmul"]
+    sizes: Counter[str] = Counter()
+    for tensor in products or program.computed:
+        sizes[tensor.dtype] += math.prod(tensor.shape) ** 0.5  # type: ignore[assignment]
+    dtype = max(sizes, key=sizes.__getitem__, default=None)
+    options: dict[str, Any] = {"dtype": dtype if dtype in ("float16", "bfloat16") else None}
+    runs = program.recording.runs
+    if not program.has_dataflow:
+        return options | {"shards": runs[0].replicas}
+    groups = (each.origin.attributes.get("group") for each in program.computed)
+    shards = tuple(sorted({group[1] for group in groups if group} - {1})) or (1,)
+    on_hardware = any(run.hardware for run in runs)
+    half_gelu = any((t.origin.op, t.dtype) == ("gelu", "float16") for t in program.computed)
+    return options | {
+        "shards": shards if len(shards) > 1 else shards[0],
+        "partials": "float16" if any(run.partials == "float16" for run in runs) else "float32",
+        "rounding": "stochastic" if any(run.stochastic_rounding for run in runs) else "nearest",
+        "arithmetic": "ipu" if on_hardware else "ieee",
+        "variance": "stable" if all(run.stable_norm for run in runs) else "one_pass",
+        "gelu": "ipu_half" if on_hardware and half_gelu else "exact",
+    }

@@ -1,0 +1,123 @@
+"""The reference's side: each tensor that it makes or reads, and what is known of its partner."""
+
+import enum
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ipuverify._budget.observing import Step
+from ipuverify._diagnosis.locate.pairs import Pair
+from ipuverify._diagnosis.locate.places import Place
+
+# A search starts from at most this many earlier pairs.
+_MOST_UPSTREAM = 6
+
+
+class Ruling(enum.Enum):
+    """What became of a pair that does not pass."""
+
+    OPEN = enum.auto()  # later steps will tell
+    UNPROVEN = enum.auto()  # they did not: nothing passes after it, with it or without it
+    SUSPECT = enum.auto()  # nor here, but the program's later values are closer with it
+    FAULT = enum.auto()  # the program goes on from these values
+    NEAR_MISS = enum.auto()  # they belong to another tensor
+    HARMLESS = enum.auto()  # they differ, and nothing that follows feels it
+
+
+@dataclass(frozen=True)
+class Partners:
+    """A tensor with both passing pairs and a doubt passes only in part, or only when rescaled.
+
+    Attributes:
+        searched: the sites of the program that were looked at in vain.
+    """
+
+    passing: tuple[Pair, ...] = ()
+    doubt: Pair | None = None
+    ruling: Ruling = Ruling.OPEN
+    searched: tuple[Hashable, ...] = ()
+
+    @property
+    def share(self) -> float:
+        """Of the tensor that passes."""
+        return min(1.0, sum(pair.layout.share for pair in self.passing))
+
+    @property
+    def fault(self) -> Pair | None:
+        return self.doubt if self.ruling is Ruling.FAULT else None
+
+    @property
+    def is_open(self) -> bool:
+        return self.doubt is not None and self.ruling is Ruling.OPEN
+
+    @property
+    def rescaled(self) -> bool:
+        """Whether a constant factor, such as a loss scale, first appears here."""
+        return self.doubt is not None and any(p.layout is self.doubt.layout for p in self.passing)
+
+    @property
+    def anchors(self) -> tuple[Pair, ...]:
+        """The pairs whose values the reference goes on with."""
+        if self.fault is None:
+            return self.passing
+        return (self.fault,) if self.rescaled else (*self.passing, self.fault)
+
+
+@dataclass(eq=False)
+class Node:
+    """One output of a step, or a weight, table or input, which is a leaf.
+
+    Attributes:
+        tensor, step: let go of once no doubt can call for the step to be run again.
+        moves: whether the step only rearranges its operands, so that it needs no partner.
+        leads: whether it is the first of its step's outputs, which runs the step for all.
+        upstream: the nearest anchored nodes that it is computed from.
+        gap: the length of the longest chain of unpaired steps from those to here.
+        reset: puts back what a leaf held, or what a step wrote over.
+    """
+
+    number: int
+    place: Place
+    parents: tuple["Node", ...] = field(repr=False)
+    tensor: Tensor | None = field(repr=False)
+    step: Step | None = field(default=None, repr=False)
+    is_leaf: bool = False
+    moves: bool = False
+    leads: bool = True
+    partners: Partners = Partners()
+    upstream: tuple["Node", ...] = field(default=(), repr=False)
+    gap: int = 0
+    reset: Callable[[], None] | None = field(default=None, repr=False)
+
+    def look_back(self) -> None:
+        nearest: set[Node] = set()
+        self.gap = 0
+        for parent in self.parents:
+            if parent.partners.anchors:
+                nearest.add(parent)
+            if not parent.partners.anchors or 0 < parent.partners.share < 1:
+                nearest.update(parent.upstream)
+            if not parent.partners.anchors and not parent.is_leaf:
+                self.gap = max(self.gap, parent.gap + (not parent.moves))
+        self.upstream = tuple(sorted(nearest, key=lambda each: -each.number)[:_MOST_UPSTREAM])
+
+    def stretch(self) -> list["Node"]:
+        """Itself and all that it is computed from since the last anchors, in order."""
+        found, pending = {self}, [self]
+        while pending:
+            for parent in pending.pop().parents:
+                if parent not in found and not parent.partners.anchors:
+                    found.add(parent)
+                    pending.append(parent)
+        return sorted(found, key=lambda each: each.number)
+
+
+def descendants(node: Node, later: list[Node]) -> Iterator[Node]:
+    """Those of `later` that are computed from it, as far as the next faults."""
+    reached = {node}
+    for each in later:
+        if not reached.isdisjoint(each.parents):
+            yield each
+            if each.partners.fault is None:
+                reached.add(each)

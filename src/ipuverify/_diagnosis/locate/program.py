@@ -1,0 +1,233 @@
+"""The program's side: its tensors, how they follow from each other, and which are worth a look."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from ipuverify._budget.formats import Array
+from ipuverify._device.emulator.capturing.tensors import CapturedRun, CapturedTensor, TensorRole
+from ipuverify._diagnosis.locate.layouts import Holder
+
+# Arrays that were read are kept up to this size in all, since neighbouring ops ask for the same.
+_KEPT_BYTES, _MOST_KEPT = 16 << 20, 256
+# How many tensors with about the right magnitudes are tried, and how far off those may be.
+_SIMILAR, _SIMILAR_WITHIN = 3, 0.05
+# An unlikely partner is passed over if its magnitudes are off by more than e to this power.
+_ROUGHLY = 0.4
+# A sample of this many elements gives a tensor's magnitudes.
+_ENOUGH = 1 << 16
+# How many tensors to either side may hold a table that the reference computes ahead of its use.
+_NEARBY = 128
+_STORED = (TensorRole.VARIABLE, TensorRole.CONSTANT, TensorRole.INPUT, TensorRole.EARLIER)
+
+
+class Recording(Protocol):
+    """A capture, or a dump that is read like one."""
+
+    @property
+    def tensors(self) -> Sequence[CapturedTensor]: ...
+
+    @property
+    def runs(self) -> Sequence[CapturedRun]: ...
+
+    @property
+    def incomplete(self) -> str | None: ...
+
+    def row(self, tensor: CapturedTensor, number: int) -> Array: ...
+
+
+def dtype_of(tensor: CapturedTensor) -> torch.dtype | None:
+    """None for a format that torch lacks."""
+    dtype = getattr(torch, tensor.dtype, None)
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
+def is_real(tensor: CapturedTensor) -> bool:
+    """Whether it holds floating-point numbers of 16 bits or more, and at least one."""
+    dtype = dtype_of(tensor)
+    wide = dtype is not None and dtype.is_floating_point and dtype.itemsize > 1
+    return wide and 0 not in tensor.shape
+
+
+def is_stored(tensor: CapturedTensor) -> bool:
+    """Whether the program was given it, and did not compute it."""
+    return tensor.origin.role in _STORED
+
+
+class Program:
+    """`has_dataflow` is false for a dump, where each tensor is taken to follow the one before."""
+
+    def __init__(self, recording: Recording, *, has_dataflow: bool) -> None:
+        self.recording, self.has_dataflow = recording, has_dataflow
+        self.tensors = recording.tensors
+        self.users: dict[CapturedTensor, list[CapturedTensor]] = defaultdict(list)
+        # For a tensor that only hands values on, the first of those that it got them from.
+        self._carried: dict[CapturedTensor, CapturedTensor] = {}
+        self._sites: dict[CapturedTensor, int] = {}
+        self._kept: dict[CapturedTensor, dict[Holder, Array]] = {}
+        self._kept_bytes = 0
+        for tensor in self.tensors:
+            for operand in self.operands(tensor):
+                self.users[operand].append(tensor)
+            if source := self._source_of_values(tensor):
+                self._carried[tensor] = source
+
+    def operands(self, tensor: CapturedTensor) -> list[CapturedTensor]:
+        return [self.tensors[number] for number in dict.fromkeys(tensor.origin.inputs)]
+
+    def _source_of_values(self, tensor: CapturedTensor) -> CapturedTensor | None:
+        origin, real = tensor.origin, list(filter(is_real, self.operands(tensor)))
+        if not real:
+            return None
+        source = self.behind(real[0])
+        if origin.op.lower() == "cast":
+            ours, theirs = dtype_of(tensor), dtype_of(real[0])
+            return source if ours and theirs and ours.itemsize >= theirs.itemsize else None
+        looks_up = origin.op.lower() == "gather" and is_stored(source)
+        moves = origin.exact or origin.role is TensorRole.RESULT
+        return source if moves and not looks_up else None
+
+    def behind(self, tensor: CapturedTensor) -> CapturedTensor:
+        """The tensor itself, unless it only hands on another's values."""
+        return self._carried.get(tensor, tensor)
+
+    def computes(self, tensor: CapturedTensor) -> bool:
+        """Whether an op made new numbers here."""
+        return is_real(tensor) and not is_stored(tensor) and tensor not in self._carried
+
+    @cached_property
+    def computed(self) -> list[CapturedTensor]:
+        return list(filter(self.computes, self.tensors))
+
+    @cached_property
+    def inputs(self) -> list[CapturedTensor]:
+        if not self.has_dataflow:
+            return []
+        return [each for each in self.tensors if each.origin.role is TensorRole.INPUT]
+
+    @cached_property
+    def results(self) -> list[CapturedTensor]:
+        return [each for each in self.tensors if each.origin.role is TensorRole.RESULT]
+
+    def site(self, tensor: CapturedTensor) -> Hashable:
+        """The same for each run of one op: in another layer, micro-batch or step."""
+        if tensor not in self._sites:
+            origin = tensor.origin
+            place = origin.sources, tuple(step.name for step in origin.path), origin.gradient
+            name = re.sub(r"\d+", "", origin.name, count=1)
+            form = origin.op, origin.output, tensor.shape, tensor.dtype
+            self._sites[tensor] = hash((form, name, place))
+        return self._sites[tensor]
+
+    def arrays(self, tensor: CapturedTensor) -> dict[Holder, Array]:
+        """Each distinct array, flat."""
+        found = self._kept.pop(tensor, None)
+        if found is None:
+            rows = ((each, self.recording.row(tensor, each.row)) for each in _holders(tensor))
+            found = {holder: np.ascontiguousarray(row).reshape(-1) for holder, row in rows}
+            self._kept_bytes += _bytes(found)
+            while self._kept and (self._kept_bytes > _KEPT_BYTES or len(self._kept) > _MOST_KEPT):
+                self._kept_bytes -= _bytes(self._kept.pop(next(iter(self._kept))))
+        self._kept[tensor] = found
+        return found
+
+    def array(self, holder: Holder) -> Array:
+        return list(self.arrays(holder.tensor).values())[holder.row]
+
+    def after(self, starts: Iterable[CapturedTensor], depth: int) -> Iterator[list[CapturedTensor]]:
+        """The tensors that are computed from `starts` in one op, in two, and so on."""
+        level = list(starts)
+        seen = set(level)
+        for _ in range(depth):
+            found = []
+            while level:
+                for user in self.users.get(level.pop(), ()):
+                    if user not in seen:
+                        seen.add(user)
+                        (found if self.computes(user) else level).append(user)
+            level = sorted(found, key=lambda each: each.id)
+            yield level.copy()
+
+    def stored_for(self, tensor: CapturedTensor) -> list[CapturedTensor]:
+        """The variables, constants and inputs that an op reads."""
+        found, pending = [], self.operands(tensor)
+        while pending:
+            each = pending.pop(0)
+            if is_real(each) and is_stored(each):
+                found.append(each)
+            elif each in self._carried and is_stored(self._carried[each]):
+                pending += self.operands(each)
+        return found
+
+    def twins(self, tensor: CapturedTensor) -> list[CapturedTensor]:
+        """Those with the same bytes, one for each run: a constant, or what is computed again."""
+        return self._twins.get(_contents(tensor), []) if self.has_dataflow else []
+
+    @cached_property
+    def _twins(self) -> dict[Hashable, list[CapturedTensor]]:
+        firsts: dict[Hashable, dict[int, CapturedTensor]] = defaultdict(dict)
+        for tensor in self.tensors:
+            if is_real(tensor) and tensor not in self._carried:
+                firsts[_contents(tensor)].setdefault(tensor.run, tensor)
+        return {key: list(each.values()) for key, each in firsts.items()}
+
+    def tables(self, around: Sequence[CapturedTensor]) -> list[CapturedTensor]:
+        """The distinct constants and variables near the first of these, the nearest first."""
+        near = around[0].id if around else 0
+        nearby = self.tensors[max(0, near - _NEARBY) : near + _NEARBY]
+        stored = (each for each in nearby if is_real(each) and is_stored(each))
+        stored = (each for each in stored if math.prod(each.shape) > 1)
+        distinct = {_contents(each): each for each in reversed(list(stored))}
+        return sorted(distinct.values(), key=lambda each: abs(each.id - near))
+
+    def similar(self, magnitudes: Array) -> list[CapturedTensor]:
+        """Those most like a tensor with these `magnitudes_of`."""
+        distances = np.abs(self._magnitudes - magnitudes).max(1)
+        nearest = np.argsort(distances, kind="stable")[:_SIMILAR]
+        return [self.tensors[i] for i in nearest if distances[i] < _SIMILAR_WITHIN]
+
+    def may_be_like(self, tensor: CapturedTensor, magnitudes: Array) -> bool:
+        return bool(abs(self._magnitudes[tensor.id, 0] - magnitudes[0]) < _ROUGHLY)
+
+    @cached_property
+    def _magnitudes(self) -> Array:
+        figures = np.full((len(self.tensors), 2), np.nan)
+        for tensor in self.tensors:
+            if is_real(tensor) and tensor not in self._carried:
+                sums = ((row.abs_sum, row.square_sum, row.nonzero) for row in tensor.rows)
+                figures[tensor.id] = _logarithms(*map(sum, zip(*sums, strict=True)))
+        return figures
+
+
+def magnitudes_of(values: Array) -> Array:
+    """Two figures that stay the same whatever the order, the shards and the padding."""
+    sizes = np.abs(values.reshape(-1)[:: 1 + values.size // _ENOUGH | 1], dtype=np.float64)
+    sizes = sizes[np.isfinite(sizes)]
+    return np.array(_logarithms(sizes.sum(), np.vdot(sizes, sizes), np.count_nonzero(sizes)))
+
+
+def _holders(tensor: CapturedTensor) -> Iterator[Holder]:
+    for row in range(len(tensor.rows)):
+        replicas = tuple(replica for replica, held in enumerate(tensor.row_of) if held == row)
+        yield Holder(tensor, row, replicas)
+
+
+def _bytes(arrays: dict[Holder, Array]) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _contents(tensor: CapturedTensor) -> Hashable:
+    return tensor.part, tensor.shape, tuple(row.offset for row in tensor.rows)
+
+
+def _logarithms(total: float, squares: float, count: float) -> tuple[float, float]:
+    """The logarithms of the mean magnitude and the root mean square, zeros aside."""
+    if not total or not squares:
+        return math.nan, math.nan
+    return math.log(total / count), math.log(squares / count) / 2
