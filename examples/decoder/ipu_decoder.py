@@ -1,4 +1,4 @@
-"""The decoder in popxl: tensor parallel, with one graph that loops over weights in remote memory."""
+"""The decoder in popxl: tensor parallel, with one graph that loops over remote weights."""
 
 from functools import partial
 

@@ -3,10 +3,11 @@
 import enum
 import linecache
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ipuverify._budget import Verdict, VerdictStatus
+from ipuverify._budget import Verdict, VerdictStatus, severity
+from ipuverify._budget.options import Options
 from ipuverify._words import count, printable, ranges
 
 # So that the answer fits on a screen.
@@ -91,7 +92,7 @@ class Located:
         weights: how many variables and constants were compared.
         longest_gap: the most ops in a row that had no pair, before `gap_end`.
         replicas: how many the program has.
-        rule: the arithmetic that was allowed for.
+        options: those of `compare`, as given or as taken from the capture.
         emulated: whether the tensors are a capture's. Where a dump came from is not known.
     """
 
@@ -106,7 +107,7 @@ class Located:
     longest_gap: int = 0
     gap_end: Paired | None = None
     replicas: int = 1
-    rule: str = ""
+    options: Options = field(default_factory=Options)
     emulated: bool = True
     incomplete: str | None = None
 
@@ -116,6 +117,17 @@ class Located:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    @property
+    def worst(self) -> Verdict:
+        """The first fault's verdict, or else that of the pair that used most of its budget."""
+        if self.faults:
+            return self.faults[0].verdict
+        return max((pair.verdict for pair in self.pairs), key=severity, default=_NO_PAIR)
+
+    @property
+    def rule(self) -> str:
+        return ", ".join(filter(None, (self.options.dtype, str(self.options.lowering))))
 
     @property
     def summary(self) -> str:
@@ -157,6 +169,7 @@ class Located:
         return "\n".join(printable(line.replace("\n", " ")) for line in lines)
 
 
+_NO_PAIR = Verdict(status=VerdictStatus.INCONCLUSIVE, summary="no tensor has a partner")
 _ADJECTIVES = {"overflow": "out of range", "inconclusive": "beyond judging"}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 from ipuverify._budget import VerdictStatus
+from ipuverify._budget.options import Options
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor
 from ipuverify._diagnosis.locate.answer import Located, Paired
 from ipuverify._diagnosis.locate.blaming import Blame, paired
@@ -13,7 +14,7 @@ from ipuverify._diagnosis.locate.results import Ending, Fate
 from ipuverify._diagnosis.locate.searching import Search
 
 
-def conclude(search: Search, nodes: list[Node], endings: list[Ending], rule: str) -> Located:
+def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: Options) -> Located:
     program, blame = search.program, Blame(search, nodes)
     faults = blame.faults(endings)
     missing = tuple(each.name for each in endings if each.fate is Fate.MISSING)
@@ -40,7 +41,7 @@ def conclude(search: Search, nodes: list[Node], endings: list[Ending], rule: str
         longest_gap=gap,
         gap_end=pairs.get(end) if gap and end else None,
         replicas=max((run.replicas for run in program.recording.runs), default=1),
-        rule=rule,
+        options=options,
         emulated=program.has_dataflow,
         incomplete=program.recording.incomplete,
     )

@@ -129,9 +129,9 @@ def find_layout(
         layout = _fit(cut, ours, theirs)
         if layout and (best is None or _rank(layout) > _rank(best)):
             best = layout
-        if best and best.whole and best.unlikeness < ALIKE:
-            if best.share >= min(1, room) or cut is likeliest:
-                break
+        enough = 0 if cut is likeliest else min(1, room)
+        if best and best.whole and best.unlikeness < ALIKE and best.share >= enough:
+            break
     return best
 
 

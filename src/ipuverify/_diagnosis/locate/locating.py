@@ -5,14 +5,13 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ipuverify._budget import Limits
-from ipuverify._budget.observing import Observer
 from ipuverify._budget.options import Options, require_callable
 from ipuverify._device.emulator.capturing import Capture
 from ipuverify._diagnosis.locate import dumps
@@ -55,31 +54,27 @@ def locate(
     require_callable(reference)
     program = opened(captured, Options(**options).replica_axis)
     settled = Options(**inferred(program) | options)
-    return follow(
-        program,
-        lambda observer: settled.trace(reference, inputs, observer),
-        functools.cache(settled.limits),
-        rule=", ".join(filter(None, (settled.dtype, str(settled.lowering)))),
-    )
+    return follow(program, reference, inputs, settled)
 
 
 def follow(
     program: Program,
-    trace: Callable[[Observer], object],
-    limits: Callable[[torch.dtype], Limits],
+    reference: Callable[..., Any],
+    inputs: Sequence[object],
+    options: Options,
     *,
-    rule: str,
+    limits: Limits | None = None,
     mesh: Mapping[str, int] | None = None,
 ) -> Located:
-    """For a caller that traces the reference itself. `mesh` has the axes' names and sizes."""
-    search = Search(program, limits)
+    """`limits` overrule the table's. `mesh` has the names and sizes of the replicas' axes."""
+    search = Search(program, functools.cache(lambda dtype: limits or options.limits(dtype)))
     replicas = max(run.replicas for run in program.recording.runs)
     watcher = Watcher(Anchors(search, dict(mesh or {"replicas": replicas})))
     with modules_named():
-        trace(watcher)
+        options.trace(reference, inputs, watcher, limits)
     if not watcher.endings:
         raise UsageError("the reference returns no tensor")
-    return conclude(search, watcher.nodes, watcher.endings, rule)
+    return conclude(search, watcher.nodes, watcher.endings, options)
 
 
 def opened(captured: Captured, replica_axis: int | None = None) -> Program:
