@@ -15,6 +15,25 @@ jobs:
       target: nightly
       runner: ubuntu-24.04
 
+  versions:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        versions: [lowest, latest]
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Run the tests on the ${{ matrix.versions }} versions that pyproject.toml allows
+        run: pipx run tox run -e ${{ matrix.versions }}
+
   # IPU_RUNNER is a repository variable: the label of a self-hosted runner. See docs/ci.md.
   hardware:
     if: ${{ vars.IPU_RUNNER != '' }}

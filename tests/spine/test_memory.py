@@ -35,3 +35,9 @@ def test_a_case_is_refused_only_when_it_does_not_fit(monkeypatch):
     monkeypatch.setattr(free_memory, "_free", lambda: needed - 1)
     with pytest.raises(UsageError):
         mlp(**sizes).run()
+
+
+def test_a_limit_on_address_space_counts(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda which: (1, 1))
+    with pytest.raises(UsageError, match="GB of memory"):
+        free_memory.require_memory(1e6, "a case")

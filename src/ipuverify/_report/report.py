@@ -173,13 +173,14 @@ class Report:
     def _troubles(self) -> Iterator[tuple[Standing, str, str]]:
         """Each thing that keeps the run from passing, with a title and words for it."""
         run = self.run
+        failing = Standing.FAILED if Standing.FAILED in run.standings() else Standing.MISUSED
         if self.failures:
-            standing = Standing.FAILED if Standing.FAILED in run.standings() else Standing.MISUSED
-            yield standing, "Failed", count(len(self.failures), "failure")
+            yield failing, "Failed", count(len(self.failures), "failure")
         if not run.finished:
             yield Standing.FAILED, "Unfinished", "the run did not finish"
         for kind, rows in Counter(change.kind for change in self.regressions).items():
-            yield Standing.FAILED, "Regression", f"{count(rows, 'row')} {kind}"
+            standing = failing if kind == ChangeKind.NEWLY_FAILING else Standing.FAILED
+            yield standing, "Regression", f"{count(rows, 'row')} {kind}"
         if self.vanished_tests:
             yield (
                 Standing.FAILED,

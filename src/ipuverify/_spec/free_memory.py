@@ -42,4 +42,4 @@ def _free() -> int:
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         free = min(free, address_space - used.vms)
-    return int(free)
+    return max(0, int(free))

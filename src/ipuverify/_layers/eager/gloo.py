@@ -1,9 +1,9 @@
 """Real gloo process groups, whose ranks are threads of this process talking over loopback."""
 
 import functools
+import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ipuverify._errors import Unsupported
+from ipuverify._layers.eager.gloo_private import join_group, start_reduce_scatter
 
 # A group holds a socket for each ordered pair of ranks.
 LARGEST_GROUP = 16
+# The groups of every size together hold more sockets than the usual limit of 1,024.
+_OPEN_FILES = 4096
 
 _OPERATORS = {"mul": "PRODUCT", "min": "MIN", "max": "MAX", "and": "MIN", "or": "MAX"}
 
@@ -22,28 +25,15 @@ Collective = Callable[[Any, Tensor], tuple[Any, Tensor]]
 
 
 @functools.cache
-def _device() -> Any:
-    try:
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        # The groups of every size together hold more sockets than the usual limit of 1,024.
-        if 0 <= soft < 4096:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, hard % 2**63), hard))
-    except ImportError:
-        pass
-    return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
-
-
-@functools.cache
 def _ranks(size: int) -> list[Any]:
     if size > LARGEST_GROUP:
         raise Unsupported(f"the torch target has groups of at most {LARGEST_GROUP} ranks")
-    gloo: Any = dist.ProcessGroupGloo
-    store, options = dist.HashStore(), gloo._Options()
-    options._devices, options._threads, options._timeout = [_device()], 1, timedelta(minutes=2)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard % 2**63), hard))
+    store = dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(lambda rank: gloo(store, rank, size, options), range(size)))
+        return list(pool.map(lambda rank: join_group(store, rank, size), range(size)))
 
 
 def _over_groups(collective: Collective, x: Tensor, group_size: int, stride: int) -> Tensor:
@@ -90,7 +80,7 @@ def reduce_scatter(x: Tensor, *, group_size: int, stride: int = 1, operator: str
     def collective(rank: Any, t: Tensor) -> tuple[Any, Tensor]:
         runs = t.unflatten(1, (group_size, -1)).transpose(0, 1).contiguous()
         mine = torch.empty_like(runs[0])
-        return rank._reduce_scatter_base(mine, runs.flatten(0, 1), options), mine
+        return start_reduce_scatter(rank, mine, runs.flatten(0, 1), options), mine
 
     flat = (x * x if operator == "square_add" else x).flatten(1)
     y = _over_groups(collective, pad(flat, (0, -flat.shape[1] % group_size)), group_size, stride)
