@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ipuverify._budget import Verdict, compare
     from ipuverify._device.emulator.capturing import capture
     from ipuverify._errors import UsageError
-    from ipuverify._jobs.calls.public import assert_matches
+    from ipuverify._jobs.calls.public import assert_matches, locate
     from ipuverify._spec.case import Case
     from ipuverify._spec.layer import Layer, Operand, Stage
     from ipuverify._spec.placement import Split
@@ -29,6 +29,7 @@ __all__ = [
     "assert_matches",
     "capture",
     "compare",
+    "locate",
 ]
 
 _HOMES = {
@@ -42,6 +43,7 @@ _HOMES = {
     "assert_matches": "_jobs.calls.public",
     "capture": "_device.emulator.capturing",
     "compare": "_budget",
+    "locate": "_jobs.calls.public",
 }
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from decimal import ROUND_CEILING, Context
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import TypeVar
 
 Name = TypeVar("Name", bound=str)
@@ -25,7 +25,7 @@ def percent(share: float | None) -> str:
 
 def small_percent(share: float | None) -> str:
     """Two digits of a share that may be far below one per cent."""
-    return "" if share is None else f"{float(f'{100 * share:.2g}'):g}%"
+    return "" if share is None else f"{Decimal(f'{100 * share:.2g}'):f}%"
 
 
 def first_line(text: str) -> str:

@@ -105,3 +105,19 @@ def test_a_file_that_was_not_saved_so_gets_one_line(project):
     project.write("{}", "a.safetensors")
     status, told = project.ipuverify("judge", ".", "--reference=toy")
     assert (status, told.count("\n"), "a.safetensors is damaged" in told) == (2, 1, True)
+
+
+@pytest.mark.parametrize(("how", "status", "found"), [("right", 0, "pass"), ("wrong", 1, "fail")])
+def test_a_call_of_locate_is_a_case_whatever_its_test_makes_of_it(project, how, status, found):
+    project.write(
+        "import ipuverify, toy, toy_graph\n"
+        "def test_toy():\n"
+        "    with ipuverify.capture() as captured:\n"
+        "        toy_graph.run(toy.X.numpy())\n"
+        "    ipuverify.locate(captured, toy.scale, toy.X)\n"
+    )
+    project.behave(how)
+    assert project.run("--emulate").status == status
+    (case,) = project.entries("case")
+    assert (case["id"].startswith(ROW), case["status"]) == (True, found)
+    assert ("toy_graph.py:" in (case["message"] or "")) == (how == "wrong")

@@ -6,11 +6,15 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Dict, TypeVar
+
+import numpy as np
 
 from ipuverify._errors import UsageError
 
 T = TypeVar("T")
+# Inputs, weights or outputs by name, as builders and their loaders get them.
+Arrays = Dict[str, np.ndarray]
 
 
 @functools.lru_cache(maxsize=1024)

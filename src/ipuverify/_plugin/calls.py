@@ -60,8 +60,14 @@ class Calls:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        yield
-        for case in item.stash[_LOG].cases:
+        log = item.stash[_LOG]
+        try:
+            yield
+        except AssertionError:
+            # `locate` raises nothing itself, so this is how a test takes its waived answer.
+            if not (log.cases and log.cases[-1].reason):
+                raise
+        for case in log.cases:
             if case.reason:
                 pytest.xfail(f"waived: {case.reason}")
 

@@ -1,11 +1,11 @@
 """Makes a case of a comparison whose result the user's own code computed."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
 import ipuverify
 from ipuverify._budget import BUDGETS_VERSION
 from ipuverify._budget.comparing import Examination
-from ipuverify._budget.options import Options
 from ipuverify._jobs.calls.log import CallLog
 from ipuverify._record.attempt import figures_of
 from ipuverify._record.entries import CaseEntry, CaseStatus, RowEntry, TargetEntry
@@ -13,19 +13,26 @@ from ipuverify._spec.case import RowNames
 from ipuverify._spec.names import OWN_FRONTEND, UNKNOWN_TARGET, row_id
 
 
-def under_run(log: CallLog, options: Options) -> Options:
-    """With the run's tolerances, and what selects among them, where the call names none."""
-    return replace(
-        options,
-        op=options.op or log.op,
-        target=options.target or ("emulator" if log.emulated() else ""),
-        tolerances=options.tolerances or log.tolerances,
-    )
+def run_options(log: CallLog | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's options, and where it names none, the run's tolerances and what selects in them."""
+    if log is None:
+        return dict(options)
+    usual = {
+        "op": log.op,
+        "target": "emulator" if log.emulated() else "",
+        "tolerances": log.tolerances,
+    }
+    return {**options, **{name: options.get(name) or each for name, each in usual.items()}}
 
 
-def note(log: CallLog, op: str, found: Examination, message: str) -> CaseEntry:
-    """Adds a case to the log. It has a `reason` if a waiver covers it."""
-    target, lowering = _target(log), found.lowering
+def note(
+    log: CallLog, op: str, found: Examination, message: str, *, emulated: bool = False
+) -> CaseEntry:
+    """Adds a case to the log. It has a `reason` if a waiver covers it.
+
+    `emulated` is for a result that is known to be the emulator's, whenever it was computed.
+    """
+    target, lowering = _target(emulated or log.emulated()), found.lowering
     partials = lowering.partials if found.dtype == "float16" else "float32"
     row = RowNames(
         op, log.test.partition("::")[0], OWN_FRONTEND, found.dtype, partials, target.target
@@ -51,9 +58,9 @@ def note(log: CallLog, op: str, found: Examination, message: str) -> CaseEntry:
     return case
 
 
-def _target(log: CallLog) -> TargetEntry:
+def _target(emulated: bool) -> TargetEntry:
     """An array does not say which device made it, whatever `target=` the test has named."""
-    if log.emulated():
+    if emulated:
         versions: dict[str, str | None] = {"ipuverify": ipuverify.__version__}
         return TargetEntry(
             target="emulator", engine="CPU emulator", emulated=True, versions=versions

@@ -1,13 +1,16 @@
 """The public functions whose calls are recorded."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from ipuverify._budget.comparing import examine
+from ipuverify._budget.comparing import Examination, examine
 from ipuverify._budget.options import Options
+from ipuverify._diagnosis import locate as locating
 from ipuverify._errors import Mismatch
 from ipuverify._jobs.calls.log import CallLog
-from ipuverify._jobs.calls.noting import note, under_run
+from ipuverify._jobs.calls.noting import note, run_options
 
 
 def assert_matches(
@@ -18,9 +21,8 @@ def assert_matches(
     In a recorded run, the call is a case of the row that `op=` names, or else of its test's.
     """
     __tracebackhide__ = True
-    log, given = CallLog.current, Options(**options)
-    if log is not None:
-        given = under_run(log, given)
+    log = CallLog.current
+    given = Options(**run_options(log, options))
     found = examine(actual, reference, inputs, given)
     case = log and note(log, given.op, found, str(found.verdict))
     if found.verdict.ok or (case and case.reason):
@@ -28,3 +30,17 @@ def assert_matches(
     if log and case:
         log.raised.append(case)
     raise Mismatch(str(found.verdict))
+
+
+@functools.wraps(locating.locate)
+def locate(
+    captured: Any, reference: Callable[..., Any], *inputs: object, **options: Any
+) -> locating.Located:
+    log = CallLog.current
+    found = locating.locate(captured, reference, *inputs, **run_options(log, options))
+    if log is not None:
+        used, verdict = found.options, replace(found.worst, status=found.status)
+        dtype = used.dtype or "float32"
+        judged = Examination(verdict, dtype, used.limits(dtype), used.lowering, (), found.replicas)
+        note(log, used.op, judged, str(found), emulated=found.emulated)
+    return found

@@ -16,7 +16,7 @@ from ipuverify._budget.options import Options
 from ipuverify._device.ipuverify_save import FORMAT
 from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._jobs.calls.log import CallLog
-from ipuverify._jobs.calls.noting import note, under_run
+from ipuverify._jobs.calls.noting import note, run_options
 from ipuverify._jobs.references import load_reference
 from ipuverify._record.entries import CaseEntry, CaseStatus, Ending, Plan, TestEntry
 from ipuverify._record.waivers import Waivers
@@ -37,7 +37,6 @@ class _About(msgspec.Struct):
 class _Saved:
     path: Path
     about: _About
-    options: Options
 
     def tensors(self, kind: str) -> dict[str, torch.Tensor]:
         with safetensors.safe_open(self.path, "pt") as file:
@@ -70,7 +69,8 @@ def judge_saved(
         record.add(Plan(tests=list(logs)))
         for test, log in logs.items():
             for saved in (each for each in files if each.about.test == test):
-                found = _examine(saved, references[saved.about.op], under_run(log, saved.options))
+                options = Options(**run_options(log, {**saved.about.options, "op": saved.about.op}))
+                found = _examine(saved, references[saved.about.op], options)
                 case = note(log, saved.about.op, found, str(found.verdict))
                 print(printable(f"{case.id}: {case.status}: {found.verdict}"), flush=True)
             record.add(*log.entries, _ending(test, log.cases))
@@ -102,7 +102,8 @@ def _read(path: Path) -> _Saved:
         version = metadata["ipuverify_saved"]
         if version == str(FORMAT):
             about = msgspec.convert(json.loads(metadata["about"]), _About)
-            return _Saved(path, about, Options(**{**about.options, "op": about.op}))
+            Options(**about.options)  # so that a bad one is refused before anything is judged
+            return _Saved(path, about)
     except (UsageError, TypeError) as error:
         raise UsageError(f"{path} was saved with a bad option: {error}") from None
     except (safetensors.SafetensorError, msgspec.ValidationError, KeyError, ValueError):
