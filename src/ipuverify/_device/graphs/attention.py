@@ -11,13 +11,12 @@ from popxl import ops
 from popxl_addons.layers import Linear
 from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed
 
-from ipuverify._device.calling import call_with
+from ipuverify._device.calling import Arrays, call_with
 from ipuverify._device.graphs.heads import PROJECTIONS, Heads, distances
 from ipuverify._device.graphs.mlp import RowParallelLinear, fan_out
 from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
 from ipuverify._device.graphs.weights import Built, Loaded, Outputs, cut, grouping, per_group
-from ipuverify._device.worker.program import Arrays
 
 
 def rotary_angles(positions: popxl.Tensor, frequencies: popxl.Tensor) -> popxl.Tensor:

@@ -6,14 +6,13 @@ from typing import Any
 
 import popxl
 
-from ipuverify._device.calling import call_with
+from ipuverify._device.calling import Arrays, call_with
 from ipuverify._device.graphs.attention import Attention, rotary_inputs
 from ipuverify._device.graphs.heads import Heads
 from ipuverify._device.graphs.mlp import GatedMLP
 from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
 from ipuverify._device.graphs.weights import Built
-from ipuverify._device.worker.program import Arrays
 
 
 def residual(x: popxl.Tensor, update: popxl.Tensor) -> popxl.Tensor:

@@ -16,9 +16,9 @@ from popxl_addons.ops.replicated_strided_collectives import (
     replicated_all_reduce_strided_identical_inputs,
 )
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs.modules import Call, LayerModule, nested
 from ipuverify._device.graphs.weights import Built, cut, grouping, per_group
-from ipuverify._device.worker.program import Arrays
 
 ACTIVATIONS = {"silu": ops.swish, "gelu": ops.geluerf, "gelu_tanh": ops.gelu, "relu": ops.relu}
 

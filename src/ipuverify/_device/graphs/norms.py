@@ -10,9 +10,9 @@ from popxl import ops
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs.modules import Call, LayerModule
 from ipuverify._device.graphs.weights import Built, cut, grouping
-from ipuverify._device.worker.program import Arrays
 
 
 class Norm(LayerModule):

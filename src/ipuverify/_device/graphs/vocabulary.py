@@ -11,10 +11,10 @@ from popxl_addons.array_munging import pad_axis
 from popxl_addons.layers import Embedding, Linear
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs.mlp import fan_in
 from ipuverify._device.graphs.modules import Call, LayerModule
 from ipuverify._device.graphs.weights import Built, cut, grouping
-from ipuverify._device.worker.program import Arrays
 
 IGNORED = -100
 

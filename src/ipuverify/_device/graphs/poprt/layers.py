@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs.poprt.builder import Built, Graph
 from ipuverify._device.graphs.poprt.ops import (
     all_gather,
@@ -16,7 +17,6 @@ from ipuverify._device.graphs.poprt.ops import (
     fp8_product,
     part,
 )
-from ipuverify._device.worker.program import Arrays
 
 # The axis of each [out, in] weight that is cut over the shards.
 _CUT = {"gate": 0, "up": 0, "down": 1, "weight": 0}
