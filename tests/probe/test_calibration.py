@@ -1,10 +1,11 @@
 import msgspec
+import numpy as np
 import pytest
 
 from ipuverify._budget import Limits, Tolerances
 from ipuverify._jobs.probe.calibration import as_table, calibrate
-from ipuverify._jobs.probe.judging import judge
-from ipuverify._jobs.probe.results import Gap
+from ipuverify._jobs.probe.judging import Agreement, judge
+from ipuverify._jobs.probe.results import Gap, packed
 
 
 @pytest.fixture
@@ -55,6 +56,30 @@ def test_a_chip_that_is_worse_than_assumed_keeps_the_packaged_limit(as_hardware,
     results = as_hardware("very_rough_sigmoid")
     assert table_of(results).limits(**case_on(results)) == Limits(function_error=6.2)
     assert table_of(results).calibration(**case_on(results, "float32")) is None
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+def test_a_device_that_returns_nonsense_tightens_nothing(as_hardware, table_of, value):
+    results, measurements = as_hardware(), {}
+    for name, each in results.measurements.items():
+        outputs = {key: packed(np.full_like(x, value)) for key, x in results.outputs(name).items()}
+        measurements[name] = msgspec.structs.replace(each, outputs=outputs)
+    results = msgspec.structs.replace(results, measurements=measurements)
+    for case in (case_on(results), case_on(results, "float32")):
+        assert table_of(results).limits(**case) == Tolerances.load().limits(**case)
+
+
+@pytest.mark.parametrize(
+    "chip, expected", [("ipu2", Agreement.ABSENT), ("ipu21", Agreement.UNTOLD)]
+)
+def test_only_a_chip_with_fp8_has_to_take_the_fp8_casts(as_hardware, chip, expected):
+    results = msgspec.structs.replace(
+        as_hardware(),
+        subject=msgspec.structs.replace(as_hardware().subject, chip=chip),
+        measurements={},
+        gaps={"fp8 casts": Gap.REFUSED},
+    )
+    assert {each.agreement for each in judge(results) if "fp8" in each.question.topic} == {expected}
 
 
 def test_a_limit_stays_unless_all_its_experiments_ran(as_hardware, table_of):

@@ -67,10 +67,11 @@ def _ops(seen: dict[str, Array]) -> dict[str, tuple[Array, Array]]:
 
 
 def _mode_of(exact: Array, got: Array, format: Format) -> Answer:
+    ulp = format.ulp(exact)
     for name, to_integer in _MODES.items():
-        if (got == format.nearest(exact, to_integer)).all():
+        if (got == to_integer(exact / ulp) * ulp).all():
             return Answer(name, beyond=name != NEAREST)
-    worst = np.max(np.abs(got - exact) / format.ulp(exact))
+    worst = np.max(np.abs(got - exact) / ulp)
     return Answer(f"no known mode, up to {worst:.2g} ULP off", beyond=True)
 
 

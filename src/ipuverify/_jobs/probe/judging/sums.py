@@ -16,6 +16,7 @@ from ipuverify._jobs.probe.experiments import (
     PAIRS,
     PARTIALS_SHAPES,
     SMALL,
+    TERMS,
     Dtype,
     partials_name,
 )
@@ -87,7 +88,12 @@ def _operand_width(evidence: Evidence) -> Answer:
 
 def _large_mean(evidence: Evidence) -> Answer:
     seen = evidence["float16 mean of a large sum"]
-    return Answer("right" if (seen["mean"] == seen["x"].mean(-1)).all() else _STORED_FIRST)
+    got = seen["mean"]
+    if (got == seen["x"].mean(-1)).all():
+        return Answer("right")
+    if (~np.isfinite(got) | (got == HALF.largest / TERMS)).all():
+        return Answer(_STORED_FIRST)
+    return Answer(f"gives {got.flat[0]:g}", beyond=True)
 
 
 def _norm(row: int, evidence: Evidence) -> Answer:
