@@ -56,7 +56,7 @@ def test_a_part_is_recognised_as_what_it_is(
     ("family", "options", "unknown", "known"),
     [
         # With weights this small, the caps change the real activations by less than rounding does.
-        ("gemma2", {}, ["self_attn", "the model's last step"], "mlp"),
+        ("gemma2", {}, ["self_attn", "last step of the model"], "mlp"),
         ("olmo", {"clip_qkv": 8.0}, ["self_attn"], "mlp"),
         ("mixtral", {}, ["mlp"], "attention"),
         ("bloom", {}, ["self_attention"], "mlp"),
@@ -65,7 +65,7 @@ def test_a_part_is_recognised_as_what_it_is(
         (
             "granite",
             {"residual_multiplier": 0.5},
-            ["the step before mlp norm", "the last step"],
+            ["step before mlp norm", "last step"],
             "attention",
         ),
     ],
@@ -79,15 +79,15 @@ def test_what_no_reference_computes_is_a_gap(checkpoint, family, options, unknow
 def test_an_encoder_with_its_norms_last_is_recognised(checkpoint):
     forms, gaps = read(checkpoint.save("bert", transformers.AutoModelForMaskedLM))
     assert forms["attention"].params["causal"] is False
-    assert gaps == ["the step before final norm"]
+    assert gaps == ["step before final norm"]
 
 
 @pytest.mark.parametrize(
     ("kind", "gap"),
     [
-        ("LlamaMLP", "the last step"),
+        ("LlamaMLP", "last step"),
         ("LlamaRMSNorm", "input_layernorm"),
-        ("LlamaDecoderLayer", "the last step"),
+        ("LlamaDecoderLayer", "last step"),
     ],
 )
 def test_a_listed_family_is_not_believed_by_its_name(pristine, monkeypatch, kind, gap):

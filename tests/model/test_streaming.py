@@ -1,9 +1,14 @@
+import json
+import struct
+
+import psutil
 import pytest
 import torch
 import transformers
 
 from ipuverify._errors import UsageError
 from ipuverify._jobs.checkpoint import read_config
+from ipuverify._jobs.model.files import WeightFiles
 from ipuverify._jobs.model.streamed import StreamedModel
 from ipuverify._jobs.model.watching import FIRST_CHOICE, REAL, Watcher
 
@@ -60,6 +65,21 @@ def test_only_the_layer_that_is_visited_is_in_memory(pristine):
 
     Watcher(model, TOKENS, 1, visit).run()
     assert loaded == {None: set(), 0: {"model.layers.0"}, 1: {"model.layers.1"}}
+
+
+def test_a_tensor_is_read_from_a_file_that_is_larger_than_memory(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    tensors = {
+        "small": {"dtype": "BF16", "shape": [1], "data_offsets": [0, 2]},
+        "hole": {"dtype": "U8", "shape": [size], "data_offsets": [2, 2 + size]},
+    }
+    header, path = json.dumps(tensors).encode(), tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header + b"\xc0\x3f")
+        file.truncate(file.tell() + size)  # sparse, so it takes no room
+    small = WeightFiles(str(tmp_path)).read("small")
+    path.unlink()
+    assert (small.dtype, small.item()) == (torch.bfloat16, 1.5)
 
 
 def test_a_missing_shard_is_named(checkpoint):

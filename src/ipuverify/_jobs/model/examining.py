@@ -61,7 +61,8 @@ class Examiner:
             cases.append(case)
             results.append(result)
             # The program that was just verified is still compiled.
-            carried.append(None if fed is None else self._run(check, fed))
+            runs = result is not None or case.status == CaseStatus.OVERFLOW
+            carried.append(self._run(check, fed) if fed and runs else None)
         whole = _joined(results)
         error = None if whole is None else relative_error(whole, part.output.real)
         return PartResult(layer, part.name, part.form.kind, cases, error), _joined(carried)

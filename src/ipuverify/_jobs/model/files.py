@@ -1,8 +1,14 @@
-"""A checkpoint's safetensors files, from which one tensor is read at a time."""
+"""A checkpoint's safetensors files, from which one tensor is read at a time.
+
+They are read through numpy. Through torch a whole file is mapped as writable, which Linux refuses
+once it is larger than the machine's memory.
+"""
 
 import json
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import torch
 from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
@@ -12,23 +18,28 @@ from ipuverify._jobs.checkpoint import reading
 
 
 class WeightFiles:
-    """`shapes` has every stored tensor, under the name that it is stored by."""
+    """`shapes` and `dtypes` have every stored tensor, under the name that it is stored by."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._paths: dict[str, Path] = {}
         with reading(name, "weights"):
             for path in self._find():
-                with safe_open(path, "pt") as file:
+                with safe_open(path, "np") as file:
                     for key in file.keys():  # noqa: SIM118 (it is no dict)
                         self.shapes[key] = tuple(file.get_slice(key).get_shape())
+                        self.dtypes[key] = file.get_slice(key).get_dtype()
                         self._paths[key] = path
 
     def read(self, key: str) -> torch.Tensor:
         """The file is opened anew, since what was read of it stays in memory while it is open."""
-        with reading(self.name, "weights"), safe_open(self._paths[key], "pt") as file:
-            return file.get_tensor(key)
+        with reading(self.name, "weights"), safe_open(self._paths[key], "np") as file:
+            array = file.get_tensor(key)
+        if array.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
     def blank(self, key: str) -> torch.Tensor:
         """A tensor with the shape and no data."""

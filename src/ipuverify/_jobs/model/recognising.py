@@ -138,28 +138,31 @@ class _Reader:
 
     def _gaps(self, parts: list[Part], y: Signal | None) -> list[Unverified]:
         stretch = self._stretch
-        found = [(name, _UNKNOWN) for name in _modules(self._unknown)]
+        unknown = _modules(self._unknown)
+        found = [(name, _UNKNOWN) for name in unknown]
         if stretch.layer is not None:
             called = {call.module for call in stretch.calls}
             for path, module in stretch.root.named_modules():
-                if module not in called:
+                if module not in called and not path.startswith(tuple(f"{n}." for n in unknown)):
                     own = module.named_parameters(path, recurse=False)
                     found += [(name, "no recognised part uses this weight") for name, _ in own]
         # Before the first layer, the steps from the embeddings are not promised.
         if stretch.layer is not None or stretch.x is not None or stretch.is_last:
             steps = [
-                f"the step before {part.name}"
+                f"step before {part.name}"
                 for part in parts
                 if any(each in self._unexplained for each in part.inputs.values())
             ]
             if y is None or y in self._unexplained:
-                steps.append("the last step" if stretch.layer is not None else _end(stretch))
+                steps.append(_end(stretch))
             found += [(step, _UNKNOWN) for step in steps]
         return [Unverified(stretch.layer, name, reason) for name, reason in dict.fromkeys(found)]
 
 
 def _end(stretch: Stretch) -> str:
-    return "the model's last step" if stretch.is_last else "a step between layers"
+    if stretch.layer is not None:
+        return "last step"
+    return "last step of the model" if stretch.is_last else "step between layers"
 
 
 def _modules(paths: list[str]) -> list[str]:

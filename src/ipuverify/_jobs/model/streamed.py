@@ -18,6 +18,7 @@ from ipuverify._spec.free_memory import require_memory
 
 # A weight is held in float32, and once more in 16 bits as it is read or verified.
 _BYTES_PER_WEIGHT = 6
+_UNQUANTISED = ("F16", "BF16", "F32", "F64")
 
 
 class StreamedModel:
@@ -51,9 +52,9 @@ class StreamedModel:
         weights = dict(self.module.named_parameters())
         for key in sorted({k for w in weights for k in self._sources[w][0].keys}):
             yield key
+            if (dtype := self._files.dtypes[key]) not in _UNQUANTISED:
+                raise UsageError(f"{self.name} is quantised: {key} is stored as {dtype}")
             tensor = self._files.read(key)
-            if not tensor.is_floating_point() or tensor.itemsize == 1:
-                raise UsageError(f"{self.name} is quantised: {key} is stored as {tensor.dtype}")
             if tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
                 raise UsageError(f"{self.name} is damaged: {key} holds NaN or infinity")
 

@@ -103,8 +103,10 @@ class _Walk:
         if logits is None:
             result.has_head = False
             return result
+        # A choice that the target ran for fewer layers would look better than it is.
+        most = max((one.carried for one in result.choices), key=len)
         for copy, one in enumerate(result.choices, FIRST_CHOICE):
-            if one.carried - {None} or (one.carried and not result.wanted):
+            if one.carried == most and (most - {None} if result.wanted else most):
                 one.effect = Effect.of(logits[copy], logits[REAL])
         return result
 
