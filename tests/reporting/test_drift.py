@@ -35,6 +35,13 @@ def test_a_rise_of_a_quarter_shows_in_its_row_alone():
     assert measure(rows)[7].ratio == pytest.approx(1.25, rel=0.05)
 
 
+def test_a_rise_in_one_pinned_shape_is_not_lost_among_the_others():
+    def run(**change):
+        return drawn(0, cases=30) + [s._replace(params={}) for s in drawn(1, cases=6, **change)]
+
+    assert directions({0: (run(), run(scale=1.3, luck=1))}) == {0: 1}
+
+
 def test_drawing_harder_cases_is_not_getting_worse():
     easy, hard = drawn("common") + drawn(0, cases=300), drawn("common") + drawn(1, scale=2)
     assert measure({0: (easy, hard)})[0].ratio == 1

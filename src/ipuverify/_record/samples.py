@@ -31,6 +31,11 @@ class Sample(NamedTuple):
         return json.dumps(self[:4], sort_keys=True)
 
     @property
+    def shape(self) -> str:
+        """The same for cases that differ only in their data."""
+        return json.dumps(self.params, sort_keys=True)
+
+    @property
     def log(self) -> float:
         return math.log(max(self.rms, _NEGLIGIBLE))
 

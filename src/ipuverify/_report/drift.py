@@ -5,6 +5,7 @@ data changes the error by more than most regressions do. Their mean change is he
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -59,14 +60,28 @@ def measure(rows: Mapping[Key, tuple[Sequence[Sample], Sequence[Sample]]]) -> di
 
     The rows share FALSE_ALARMS between them. One whose figures repeat exactly takes no share.
     """
-    shifts = {key: shift for key, samples in rows.items() if (shift := _shift(*samples))}
-    moved = sum(1 for shift in shifts.values() if shift.size or shift.error)
-    return {key: _drift(shift, moved) for key, shift in shifts.items()}
+    shifts = {key: _shifts(*samples) for key, samples in rows.items()}
+    moved = sum(1 for each in shifts.values() for shift in each if shift.size or shift.error)
+    drifts = {key: [_drift(shift, moved) for shift in each] for key, each in shifts.items() if each}
+    # A row shows a rise wherever there is one, and otherwise how it moved as a whole.
+    return {key: max(each, key=lambda drift: drift.direction > 0) for key, each in drifts.items()}
 
 
-def _shift(before: Sequence[Sample], after: Sequence[Sample]) -> _Shift | None:
-    old, new = ({sample.case: sample for sample in run} for run in (before, after))
-    shared = [sample for case, sample in new.items() if case in old]
+def _shifts(before: Sequence[Sample], after: Sequence[Sample]) -> list[_Shift]:
+    """Of the whole row, and then of each shape that has enough inputs, as a pinned one has."""
+    old = {sample.case: sample for sample in before}
+    shared = list({sample.case: sample for sample in after if sample.case in old}.values())
+    shapes: dict[str, list[Sample]] = defaultdict(list)
+    for sample in shared:
+        shapes[sample.shape].append(sample)
+    groups = [
+        shared,
+        *(each for each in shapes.values() if FEWEST_PAIRS <= len(each) < len(shared)),
+    ]
+    return [shift for group in groups if (shift := _shift(old, group))]
+
+
+def _shift(old: Mapping[str, Sample], shared: Sequence[Sample]) -> _Shift | None:
     changes = np.array([sample.log - old[sample.case].log for sample in shared])
     if shared and not changes.any():
         return _Shift(0, 0, len(shared))
