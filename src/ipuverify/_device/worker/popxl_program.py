@@ -13,10 +13,10 @@ from popxl.tensor import Variable
 from popxl.utils import to_numpy
 from popxl_addons.patterns import apply_pre_alias_patterns
 
-from ipuverify._device.calling import call_with, load_builder
+from ipuverify._device.calling import Arrays, call_with, load_builder
 from ipuverify._device.module_view import Weights
 from ipuverify._device.worker.devices import acquire
-from ipuverify._device.worker.program import Arrays, Compiled, Program, compiling, same_bits
+from ipuverify._device.worker.program import Compiled, Program, compiling, same_bits
 from ipuverify._errors import UsageError
 
 
@@ -69,9 +69,8 @@ class PopxlProgram(Compiled):
         self._echoes = {name: addons.host_store(t) for name, t in inputs.items()}
 
     def load(self, weights: Arrays) -> None:
-        # An `hf_mapping` may return torch tensors, or a wider dtype. The session converts nothing.
         mapping = self._loader(Weights(weights))
-        self._written = {v: to_numpy(data, v.dtype, copy=False) for v, data in mapping.items()}
+        self._written = {v: _fitted(data, v) for v, data in mapping.items()}
         self._session.write_variables_data(self._written)
         if self._session.is_attached:
             return
@@ -102,3 +101,12 @@ class PopxlProgram(Compiled):
 
     def close(self) -> None:
         self._attachment.close()
+
+
+def _fitted(data: Any, variable: Any) -> np.ndarray:
+    """The session converts nothing, but an `hf_mapping` may return a torch tensor, a wider dtype,
+    or a leading axis for its one shard.
+    """
+    array = to_numpy(data, variable.dtype, copy=False)
+    is_variable = isinstance(variable, Variable)  # The session says what is wrong with another.
+    return array[0, ...] if is_variable and array.shape == (1, *variable.shape_on_host) else array

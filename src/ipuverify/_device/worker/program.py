@@ -9,10 +9,9 @@ from typing import Any, Dict, Iterator, Tuple
 
 import numpy as np
 
-from ipuverify._device.calling import load_builder
+from ipuverify._device.calling import Arrays, load_builder
 from ipuverify._errors import Unsupported
 
-Arrays = Dict[str, np.ndarray]
 Packed = Dict[str, Tuple[str, Tuple[int, ...], bytes]]
 
 COMPILERS = {
