@@ -1,6 +1,9 @@
-"""Speed and memory on a Llama-7B MLP. Each ratio has both of its sides measured in this run.
+"""Speed and memory on a Llama-7B MLP, on attention and on a softmax over a vocabulary.
 
-python benchmarks/speed.py [memory] [compare] [emulator] [tokens] [workers] [quick]
+python benchmarks/speed.py [memory] [compare] [threads] [scores] [emulator] [tokens] [workers]
+                           [quick]
+
+Each ratio has both of its sides measured in this run.
 """
 
 import json
@@ -10,12 +13,18 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-# One thread on each side. This has to precede the import of numpy and torch.
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# One thread on each side, but in the process that `measure_threads` starts. This has to precede
+# the import of numpy and torch.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    if os.environ.get("SPEED_DEFAULT_THREADS"):
+        os.environ.pop(variable, None)
+    else:
+        os.environ[variable] = "1"
 
 import torch
 
@@ -39,22 +48,27 @@ def check(params, partials="float32"):
     return Check(row, Case(params), target, limits_for(row, target, Tolerances.load()))
 
 
-def best_seconds(*functions, repeats=5):
-    """The least CPU time of each, taking turns so that all meet the same machine."""
+def best_seconds(*functions, repeats=5, clock=time.process_time):
+    """The least time of each, taking turns so that all meet the same machine."""
     best = [float("inf")] * len(functions)
     for _ in range(repeats):
         for i, function in enumerate(functions):
-            start = time.process_time()
+            start = clock()
             function()
-            best[i] = min(best[i], time.process_time() - start)
+            best[i] = min(best[i], clock() - start)
     return best
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
 
 
 def ratio(name, ours, theirs, target):
     return name, f"{ours / theirs:.2f}x ({ours:.2f} s / {theirs:.2f} s)", f"at most {target}x"
 
 
-def measure_compare():
+def time_mlp(clock):
     case = check(LLAMA_7B)
     actual, inputs = case.execute("y")[0]["y"][0], list(case.tensors.values())
 
@@ -65,7 +79,62 @@ def measure_compare():
         expected = gated_mlp(*(tensor.double() for tensor in inputs))
         torch.testing.assert_close(actual.double(), expected, rtol=0.1, atol=0.1)
 
-    yield ratio("`compare` / float64 forward and `assert_close`", *best_seconds(ours, plain), 2)
+    return best_seconds(ours, plain, clock=clock)
+
+
+def measure_compare():
+    name = "MLP: `compare` / float64 forward and `assert_close`"
+    yield ratio(name, *time_mlp(time.process_time), 1.5)
+
+
+def measure_threads():
+    """By the wall clock, so this one needs an idle machine."""
+    os.environ["SPEED_DEFAULT_THREADS"] = "1"
+    seconds = in_a_fresh_process(time_mlp, time.perf_counter)
+    del os.environ["SPEED_DEFAULT_THREADS"]
+    yield ratio("the same with the default threads", *seconds, 2)
+
+
+def attention(query, key, value):
+    """Causal, and spelt as in transformers."""
+    tokens, lowest = query.shape[-2], torch.finfo(query.dtype).min
+    mask = torch.full((tokens, tokens), lowest, dtype=query.dtype).triu(1)
+    weights = query @ key.mT * query.shape[-1] ** -0.5 + mask
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return weights.softmax(-1, dtype=wide).to(query.dtype) @ value
+
+
+def softmax(logits):
+    return logits.softmax(-1)
+
+
+# For each: the reference, the shapes of its inputs, its scores, and the target for its time.
+SCORED = {
+    "attention, 4 heads of 1,280 tokens": (attention, [(1, 4, 1280, 128)] * 3, 4 * 1280**2, 12),
+    "softmax of 64 x 128,000": (softmax, [(64, 128_000)], 64 * 128_000, 30),
+}
+
+
+def measure_scores():
+    """The memory is the peak of what numpy allocates, and two stored tensors of scores besides."""
+    torch.manual_seed(0)
+    for name, (reference, shapes, scores, target) in SCORED.items():
+        inputs = [torch.randn(shape).half() for shape in shapes]
+        actual = reference(*(x.float() for x in inputs)).half()
+
+        def ours(reference=reference, inputs=inputs, actual=actual):
+            assert compare(actual, reference, *inputs).ok
+
+        def plain(reference=reference, inputs=inputs):
+            reference(*(x.double() for x in inputs))
+
+        seconds = best_seconds(ours, plain, repeats=3)
+        yield ratio(f"{name}: `compare` / float64 forward", *seconds, target)
+        tracemalloc.start()
+        ours()
+        each = tracemalloc.get_traced_memory()[1] / scores + 2 * torch.float32.itemsize
+        tracemalloc.stop()
+        yield f"{name}: memory", f"{each:.0f} bytes a score", "at most 100"
 
 
 def measure_emulator():
@@ -89,8 +158,7 @@ def peak_bytes(params):
 
 def measure_memory():
     for name, params, target in (("7B", LLAMA_7B, 3), ("70B", LLAMA_70B, 8)):
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            peak = fresh.submit(peak_bytes, params).result()
+        peak = in_a_fresh_process(peak_bytes, params)
         yield f"peak memory of a whole case, {name}", f"{peak / 1e9:.2f} GB", f"at most {target} GB"
 
 
@@ -127,6 +195,8 @@ MEASURES = {
     # First, because a child's peak starts at its parent's.
     "memory": measure_memory,
     "compare": measure_compare,
+    "threads": measure_threads,
+    "scores": measure_scores,
     "emulator": measure_emulator,
     "tokens": measure_tokens,
     "workers": measure_workers,
