@@ -15,6 +15,7 @@ from ipuverify._budget.estimate import (
     greatest,
     linear,
     sloped,
+    times,
     total,
     unless_zero,
     with_errors,
@@ -70,7 +71,7 @@ class Arithmetic(Rounding):
         right = b.value if sign > 0 else -b.value
         out = linear(a.value + right, (None, a), (None if sign > 0 else sign, b))
         left_is_smaller = np.abs(a.value) < np.abs(right)
-        spreads = [0.0 if x.exact else np.square(x.reach(1)) for x in (a, b)]
+        spreads = a.square(), b.square()
         addend = Addend(
             np.where(left_is_smaller, a.value, right), np.where(left_is_smaller, *spreads)
         )
@@ -192,9 +193,7 @@ def product_of_errors(a: Estimate, b: Estimate) -> Array | None:
     """
     if a.exact or b.exact:
         return None
-    squares = (x.variance if x.bound is None else np.square(x.reach(1)) for x in (a, b))
-    left, right = (0.0 if each is None else each for each in squares)
-    return np.where((left == 0) | (right == 0), 0, HEAVY_TAILS * left * right)
+    return times(HEAVY_TAILS * b.square(), a.square())
 
 
 @allowance

@@ -5,6 +5,7 @@ temporaries of a rule then stay in the cache.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import Array
 
-# Elements. A few float64 arrays of this size fit a level-2 cache.
-BLOCK = 2**15
+# Elements. Smaller blocks spend their time in calls, and larger ones leave the cache.
+BLOCK = 2**17
 
 Block = tuple[slice, ...]
 Rule = TypeVar("Rule", bound=Callable[..., Estimate])
@@ -40,7 +41,10 @@ def part_of(x: Any, block: Block) -> Any:
     if not isinstance(x, Estimate | np.ndarray) or not x.shape:
         return x
     cuts = zip(block[-len(x.shape) :], x.shape, strict=True)
-    index = (..., *(cut if length > 1 else slice(None) for cut, length in cuts))
+    index: tuple[EllipsisType | slice, ...] = (
+        ...,
+        *(cut if length > 1 else slice(None) for cut, length in cuts),
+    )
     return x.moved(lambda part: part[index]) if isinstance(x, Estimate) else x[index]
 
 
@@ -60,7 +64,7 @@ def assembled(
             if array is None:
                 leading = part.shape[: part.ndim - len(piece.shape)]
                 array = whole[i] = np.zeros((*leading, *rows, piece.shape[-1]), part.dtype)
-            array[..., *block] = part
+            array[(slice(None),) * (part.ndim - len(block)) + block] = part
     value, *errors = whole
     assert value is not None
     return Estimate(value, *errors)

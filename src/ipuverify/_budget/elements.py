@@ -21,7 +21,7 @@ _VAGUE = 0.5
 
 class Element(NamedTuple):
     share: float  # of its limit
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     actual: float
     expected: float
     allowed: float
@@ -85,7 +85,8 @@ class Elements:
         shape = (-1, given.shape[-1] if given.ndim else 1)
 
         def rows(x: Array) -> Array:
-            return x[..., *block].reshape(*x.shape[: x.ndim - given.ndim], *shape)
+            leading = x.shape[: x.ndim - given.ndim]
+            return x[(slice(None),) * len(leading) + block].reshape(*leading, *shape)
 
         actual = as_float64(given).reshape(shape)
         value, spread, bound = rows(estimate.value), rows(budget.spread), rows(budget.systematic)

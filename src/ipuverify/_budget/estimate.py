@@ -25,6 +25,15 @@ class Chain(NamedTuple):
     variance: Array | float
 
 
+class Parts(NamedTuple):
+    """The parts of an error, which `Estimate` describes."""
+
+    variance: Array | None = None
+    samples: Array | None = None
+    bound: Array | None = None
+    overflow: Array | None = None
+
+
 class Estimate:
     """Immutable. Each part of the error is None where there is none.
 
@@ -72,9 +81,8 @@ class Estimate:
         return math.prod(self.shape)
 
     @property
-    def errors(self) -> tuple[Array | None, Array | None, Array | None, Array | None]:
-        """The parts of the error, in the order that the constructor takes them."""
-        return self.variance, self.samples, self.bound, self.overflow
+    def errors(self) -> Parts:
+        return Parts(self.variance, self.samples, self.bound, self.overflow)
 
     @property
     def exact(self) -> bool:
@@ -85,6 +93,12 @@ class Estimate:
         if self.variance is None:
             return np.zeros(self.shape) if self.bound is None else self.bound
         return total(sigmas * np.sqrt(self.variance), self.bound)
+
+    def square(self) -> Array:
+        """(standard deviation + bound)^2, in a shape that broadcasts."""
+        if self.bound is None:
+            return np.zeros(()) if self.variance is None else self.variance
+        return np.square(self.reach(1))
 
     def span(self, sigmas: float = REACH) -> tuple[Array, Array]:
         """The lowest and the highest that a correct result can be, overflow included."""
@@ -103,11 +117,7 @@ class Estimate:
 
     def draws(self, count: int) -> Array | None:
         """Exactly `count` samples. If there are fewer, they are repeated."""
-        if self.samples is None:
-            return None
-        if len(self.samples) >= count:
-            return self.samples[:count]
-        return self.samples[np.arange(count) % len(self.samples)]
+        return _draws(self.samples, count)
 
     def loosened(self, bound: Array | None) -> "Estimate":
         if bound is None:
@@ -174,8 +184,8 @@ class Estimate:
     def select(condition: Array, a: "Estimate", b: "Estimate") -> "Estimate":
         """As `np.where`. Nothing of an element that is not chosen survives."""
         shape = np.broadcast_shapes(np.shape(condition), a.shape, b.shape)
-        choose = functools.partial(np.where, condition)
-        return Estimate.merged(choose, a.broadcast(shape), b.broadcast(shape))
+        both = a.broadcast(shape), b.broadcast(shape)
+        return Estimate.merged(lambda yes, no: np.where(condition, yes, no), *both)
 
     @staticmethod
     def joined(sources: Sequence["Estimate"], axis: int = -1) -> "Estimate":
@@ -198,6 +208,12 @@ def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
+def _draws(samples: Array | None, count: int) -> Array | None:
+    if samples is None:
+        return None
+    return samples[:count] if len(samples) >= count else samples[np.arange(count) % len(samples)]
+
+
 def unless_zero(part: Array | None) -> Array | None:
     return part if part is not None and part.any() else None
 
@@ -218,13 +234,13 @@ def greatest(*parts: Array | None) -> Array | None:
     return functools.reduce(np.maximum, present) if present else None
 
 
-def draws_to_keep(*estimates: Estimate) -> int:
+def draws_to_keep(*estimates: Estimate | Parts) -> int:
     """How many samples a result of these operands gets."""
     counts = [len(x.samples) for x in estimates if x.samples is not None]
     return max(min(counts), min(max(counts), ENOUGH_DRAWS)) if counts else 0
 
 
-def _times(slope: Slope, error: Array) -> Array:
+def times(slope: Slope, error: Array) -> Array:
     """Zero if either is zero, though the other be infinite."""
     if slope is None:
         return error
@@ -234,32 +250,31 @@ def _times(slope: Slope, error: Array) -> Array:
     return product
 
 
-def sloped(x: Estimate, slope: Slope, rank: int, draws_slope: Slope = None) -> Estimate:
-    """The error of `x` times a slope, for a result of `rank` axes. Its value means nothing."""
+def sloped(x: Estimate, slope: Slope, rank: int, draws_slope: Slope = None) -> Parts:
+    """The error of `x` times a slope, for a result of `rank` axes."""
     x = x.of_rank(rank)
-    if slope is None or x.exact:
-        return x
+    if slope is None:
+        return x.errors
     variance = samples = bound = overflow = None
     if x.variance is not None and x.samples is not None:
-        variance = _times(np.square(slope), x.variance)
+        variance = times(np.square(slope), x.variance)
         narrow = np.asarray(slope if draws_slope is None else draws_slope, np.float32)
-        samples = _times(narrow, x.samples)
+        samples = times(narrow, x.samples)
     if x.bound is not None:
-        bound = _times(np.abs(slope), x.bound)
+        bound = times(np.abs(slope), x.bound)
     if x.overflow is not None:
         # Zero times an overflow is NaN, so here a zero slope discards nothing.
         overflow = np.where(x.overflow == 0, 0, slope * x.overflow)
-    nothing = np.broadcast_to(0.0, np.broadcast_shapes(np.shape(slope), x.shape))
-    return Estimate(nothing, variance, samples, bound, overflow)
+    return Parts(variance, samples, bound, overflow)
 
 
-def with_errors(value: Array, *sources: Estimate) -> Estimate:
+def with_errors(value: Array, *sources: Estimate | Parts) -> Estimate:
     """`value`, whose error is the sum of the errors of `sources`. All have the same rank."""
     count = draws_to_keep(*sources)
     return Estimate(
         value,
         total(*(x.variance for x in sources)),
-        total(*(x.draws(count) for x in sources)),
+        total(*(_draws(x.samples, count) for x in sources)),
         total(*(x.bound for x in sources)),
         total(*(x.overflow for x in sources)),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import FP8_DIGITS, HALF, Array, Format
@@ -16,10 +17,23 @@ _SPREAD_LOOK, _FIRST_LOOK = 256, 64
 _OUTLYING = 6
 # A vector is mostly of one sign if its signs average this much. Chance gives 0.06 in 256.
 _ONE_SIGN = 0.3
+# From about this many multiplications, numpy too would start threads.
+_WORTH_THREADS = 2**18
 
 
 def dot(left: Array, right: Array) -> Array:
-    return left @ right.swapaxes(-1, -2)
+    """Of every vector of `left` with every vector of `right`."""
+    right = right.swapaxes(-1, -2)
+    if left.size * right.shape[-1] < _WORTH_THREADS:
+        return left @ right
+    # torch widens the weights on its own threads, and numpy's would compete with those.
+    dtype = np.result_type(left, right)
+    return torch.matmul(_tensor(left, dtype), _tensor(right, dtype)).numpy()
+
+
+def _tensor(x: Array, dtype: np.dtype[np.floating]) -> torch.Tensor:
+    shareable = x.flags.writeable and min(x.strides) >= 0
+    return torch.from_numpy(x.astype(dtype, copy=not shareable))
 
 
 class Factor:
@@ -56,7 +70,7 @@ class Factor:
     def wide(self) -> Array:
         """The value in float64."""
         if self.x.stored is not None and self.x.stored.dtype.itemsize == 2:
-            return self.single.astype(np.float64)
+            return torch.from_numpy(self.single).double().numpy()
         return self.x.value.astype(np.float64, copy=False)
 
     @cached_property
@@ -89,6 +103,10 @@ class Factor:
     @cached_property
     def variance(self) -> Array | None:
         return None if self.known.variance is None else self.known.variance.astype(self.working)
+
+    @cached_property
+    def bound(self) -> Array | None:
+        return None if self.known.bound is None else self.known.bound.astype(self.working)
 
     @cached_property
     def _some(self) -> Array:

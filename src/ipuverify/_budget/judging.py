@@ -83,7 +83,7 @@ def _verdict(elements: Elements, findings: dict[str, Finding]) -> Verdict:
         outside=tally.outside,
         unjudged=tally.unjudged,
         sharpness=sharpness if sharpness < math.inf else None,
-        worst_index=tally.worst.index,
+        worst_index=tally.worst.place,
         rms=math.sqrt(tally.scaled_squares / tally.scaled) if has_rms else None,
         rel_rms=math.sqrt(tally.error_squares / size) / typical if typical else None,
         max_abs=tally.max_abs,
@@ -130,7 +130,7 @@ def _doubt(budget: Budget, tally: Tally) -> str | None:
     if not tally.numbers and budget.dtype.itemsize > 1:
         return "the reference is NaN everywhere"
     if tally.overflowed:
-        return f"rounding may put {some} on a pole, such as 1 / 0"
+        return f"rounding may put {some} where the result is undefined, as at 1 / 0"
     if tally.unjudged > MOST_UNJUDGED * tally.telling:
         return f"the budget is about as large as the values, for {some}"
     if tally.unjudged_rows:

@@ -28,7 +28,7 @@ _PIECES = 4
 
 # For speed alone: the elements of a tile of the right operand and its fewest columns, the elements
 # of a block of rows and its fewest rows, and the multiplications from which a tile is large.
-_TILE, _FEWEST_COLUMNS, _BLOCK, _FEWEST_ROWS, _LARGE = 2**21, 128, 2**16, 32, 2**26
+_TILE, _FEWEST_COLUMNS, _BLOCK, _FEWEST_ROWS, _LARGE = 2**21, 128, 2**18, 32, 2**26
 
 
 def matmul(ar: Arithmetic, a: Estimate, b: Estimate) -> Estimate:
@@ -67,7 +67,7 @@ def _joined(tiles: list[tuple[Estimate, Error]]) -> tuple[Estimate, Error]:
     def part(arrays: list[Array | None], dtype: type) -> Array | None:
         if all(array is None for array in arrays):
             return None
-        zeros = (np.zeros(x.shape, dtype) for x, _ in tiles)
+        zeros: list[Array] = [np.zeros(x.shape, dtype) for x, _ in tiles]
         return np.concatenate(
             [z if a is None else a for a, z in zip(arrays, zeros, strict=True)], -1
         )
@@ -108,11 +108,8 @@ def _transposed(x: Array | None) -> Array | None:
 
 
 def _pieces(a: Factor, b: Factor, count: int) -> Array:
-    left, right = a.wide, b.wide
-    out = np.empty((count, *left.shape[:-1], right.shape[-2]))
-    for piece, cut in zip(out, summation.cuts(a.length, count), strict=True):
-        np.matmul(left[..., cut], right[..., cut].swapaxes(-1, -2), out=piece)
-    return out
+    cuts = summation.cuts(a.length, count)
+    return np.stack([dot(a.wide[..., cut], b.wide[..., cut]) for cut in cuts])
 
 
 def _inherited(x: Factor, other: Factor, value: Array, count: int) -> Estimate:
@@ -127,34 +124,33 @@ def _inherited(x: Factor, other: Factor, value: Array, count: int) -> Estimate:
         else:
             samples = dot(drawn, other.single)
         samples = samples.reshape(count, *variance.shape)
-    if x.known.bound is not None:
-        bound = greatest(bound_as_gain(x.known, other), bound_as_offset(x.known, other))
+    if x.bound is not None:
+        bound = greatest(bound_as_gain(x.bound, x, other), bound_as_offset(x.bound, other))
+        bound = None if bound is None else bound.astype(np.float64)
     if x.unknown is not None:
         reached = dot(x.unknown.astype(np.float32), other.nonzero.astype(np.float32)) > 0
         bound = total(bound, np.where(reached, np.inf, 0))
     if x.x.overflow is not None:
-        runs = unless_zero(overflow.mixed(x.x.overflow.any(-1, keepdims=True)))
+        runs = unless_zero(overflow.summed(x.x.overflow))
     return Estimate(value, variance, samples, bound, runs)
 
 
 @allowance
-def bound_as_gain(x: Estimate, other: Factor) -> Array:
+def bound_as_gain(bound: Array, x: Factor, other: Factor) -> Array:
     """bound >= |sum of sign(x) bound(x) w|
 
     A systematic error may scale all of `x`, and then scales the product.
     """
-    assert x.bound is not None
-    return np.abs(dot(np.copysign(x.bound, x.value), other.wide))
+    return np.abs(dot(np.copysign(bound, x.narrow), other.narrow))
 
 
 @allowance
-def bound_as_offset(x: Estimate, other: Factor) -> Array:
+def bound_as_offset(bound: Array, other: Factor) -> Array:
     """bound >= |sum of bound(x) w|
 
     A systematic error may shift all of `x` one way.
     """
-    assert x.bound is not None
-    return np.abs(dot(x.bound, other.wide))
+    return np.abs(dot(bound, other.narrow))
 
 
 @allowance
@@ -163,7 +159,7 @@ def bound_as_noise(x: Factor, other: Factor) -> Array | None:
 
     Any other systematic error knows nothing of the signs of w, and averages out as a uniform one.
     """
-    return None if x.known.bound is None else dot(np.square(x.known.bound), other.squares) / 3
+    return None if x.bound is None else dot(np.square(x.bound), other.squares) / 3
 
 
 @allowance

@@ -20,11 +20,13 @@ _MULTIPLICATIONS = 2**11
 _LOOK = 256
 # Beyond this many elements even such a tensor cannot have more draws.
 _MOST_REPEATING = 2**24
+_SIGN = np.uint32(1 << 31)
 
 
 @functools.cache
-def _signs() -> Array:
-    return 2 * np.random.default_rng(0).integers(2, size=(MOST, 1 << 16), dtype=np.int8) - 1
+def _words() -> Array:
+    """For each hash, one random bit for each draw."""
+    return np.random.default_rng(0).integers(1 << MOST, size=1 << 16, dtype=np.uint32)
 
 
 def _hashed(bits: Array) -> Array:
@@ -41,13 +43,16 @@ def draw(key: Array, deviation: Array, count: int, places: Array | None = None) 
 
     With `places`, every other draw tells equal keys apart by them.
     """
-    key = np.asarray(key, np.float32)
-    bits = np.abs(key).reshape(-1).view(np.uint32)
-    signs = _signs()[:count].take(_hashed(bits), 1, mode="wrap")
+    bits = np.asarray(key, np.float32).reshape(-1).view(np.uint32)
+    sizes, shifts = bits & ~_SIGN, np.arange(count, dtype=np.uint32)[:, None]
+    # Each draw moves its own bit of the word to where a float32 has its sign.
+    out = (_words().take(_hashed(sizes)) ^ (bits.view(np.int32) >> 31).view(np.uint32)) << shifts
     if places is not None:
-        signs[1::2] = _signs()[1:count:2].take(_hashed(bits ^ _hashed(places)), 1, mode="wrap")
-    size = np.copysign(np.asarray(deviation, np.float32), key)
-    return signs.reshape(count, *key.shape) * size
+        out[1::2] = _words().take(_hashed(bits ^ _hashed(places))) << shifts[1::2]
+    out &= _SIGN
+    out = out.reshape(count, *np.shape(key))
+    out |= np.asarray(deviation, np.float32).view(np.uint32)
+    return out.view(np.float32)
 
 
 def affordable(size: int, deep: bool, like: Estimate, multiplications: int = 0) -> int:

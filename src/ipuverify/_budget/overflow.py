@@ -60,9 +60,9 @@ def still_felt(overflow: Array | None, ulp: Array) -> Array | None:
     return unless_zero(np.where(faded, 0, overflow))
 
 
-def mixed(reached: Array) -> Array:
-    """The overflow of sums, given for each run whether a term has any."""
-    return np.where(reached, np.nan, 0)
+def summed(runs: Array) -> Array:
+    """Of sums along the last axis, which is kept. One term that overflows may do anything."""
+    return np.where(runs.any(-1, keepdims=True), np.nan, 0)
 
 
 def through(function: Callable[..., Array], value: Array, xs: Sequence[Estimate]) -> Array | None:

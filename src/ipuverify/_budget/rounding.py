@@ -129,7 +129,9 @@ class Rounding:
         count = self.draws or noise.affordable(x.size, self.deep, x)
         if x.samples is not None and not self.deep and not self.draws:
             count = min(count, len(x.samples))
-        key = np.broadcast_to(x.value if key is None else key, x.shape)
+        key = x.value if key is None else key
+        if key.shape != x.shape:
+            key = np.broadcast_to(key, x.shape)
         places = equal_numbers_part(x.size) if self.stochastic else None
         samples = total(noise.draw(key, np.sqrt(variance), count, places), x.draws(count))
         return Estimate(x.value, total(variance, x.variance), samples, x.bound, x.overflow)

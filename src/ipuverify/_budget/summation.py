@@ -228,9 +228,19 @@ def repeated_terms(terms: Array, ulp: Array) -> Array | None:
 def sum_before_division(ar: Rounding, mean: Array, divisor: float) -> Array | None:
     """variance = one more rounding of the mean, unless the count is a power of two
 
-    The sum may be stored before it is divided, or the reciprocal of the count may be.
+    The sum may be stored before it is divided.
     """
     return None if np.frexp(divisor)[0] == 0.5 else ar.roundings(np.square(mean))
+
+
+@allowance
+def rounded_count(ar: Rounding, mean: Array, divisor: float) -> Array | None:
+    """bound = |mean| times the relative error of 1 / count in float32
+
+    A kernel may multiply by that reciprocal, which scales every mean alike.
+    """
+    error = ar.wide.operand(float(1 / np.float64(divisor))).bound
+    return None if error is None else error * np.abs(mean * divisor)
 
 
 def _pieces(terms: Array, count: int) -> Array:
@@ -245,7 +255,7 @@ def summed(x: Estimate, value: Array, divisor: float = 1) -> Estimate:
         None if x.variance is None else x.variance.sum(-1, keepdims=True) / divisor**2,
         None if x.samples is None else x.samples.sum(-1, keepdims=True) / np.float32(divisor),
         None if x.bound is None else x.bound.sum(-1, keepdims=True) / divisor,
-        None if x.overflow is None else overflow.mixed(x.overflow.any(-1, keepdims=True)),
+        None if x.overflow is None else overflow.summed(x.overflow),
     )
 
 
@@ -267,6 +277,7 @@ def sum_last(ar: Rounding, x: Estimate, divisor: float = 1) -> Estimate:
             error |= Error(error.variance, may_overflow=undivided)
     if length:
         error = error.then(_accumulated(ar, terms, value))
-    error = error._replace(variance=total(error.variance, sum_before_division(ar, value, divisor)))
+    if (divided := sum_before_division(ar, value, divisor)) is not None:
+        error = error.then(Error(divided, significant(rounded_count(ar, value, divisor), divided)))
     kept = (None if part is None else np.asarray(part)[..., None] for part in error)
     return stored_sum(ar, out, Error(*kept))  # type: ignore[arg-type]

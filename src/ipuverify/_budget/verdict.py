@@ -30,8 +30,9 @@ class Verdict:
     """What `compare` found. `str(verdict)` explains it, and it is true when `ok`.
 
     Attributes:
-        status: "pass"; "fail"; "overflow" if a value does not fit its format; "inconclusive" if
-            the budget is about as large as the values. Only a pass is `ok`.
+        status: "pass"; "fail"; "overflow" if a value that does not fit its format reaches the
+            result; "inconclusive" if the budget is about as large as the values, in a whole row or
+            in over 3% of the elements. Only a pass is `ok`.
         checks: for each check that ran, the share of its limit that was used. Above 1 it fails.
         bound: "exact", "statistical", or "worst-case" where operands repeat.
         elements: how many were compared.
@@ -44,7 +45,7 @@ class Verdict:
         rel_rms: the error's root mean square over the expected values'.
         max_abs, max_rel, max_ulp: the largest absolute, relative and ULP error.
         rtol, atol: the smallest pair that passes, with atol being rtol times the values' RMS.
-        headroom: 65504 over the largest value stored in float16 on the way.
+        headroom: 65504 over the largest value stored in float16 on the way, masks aside.
         reduction: the length of the longest sum on the way.
         summary: what was found, in one line.
     """

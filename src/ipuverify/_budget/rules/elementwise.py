@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from ipuverify._budget import overflow
 from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic, Operand, stepped, through
 from ipuverify._budget.blocks import by_rows
@@ -123,7 +124,14 @@ def power(ar: Arithmetic, base: Operand, exponent: Operand) -> Estimate:
             whole = int(exponent)
             y = (ar.through_pole if whole < 0 else through)(lambda v: _multiplied(v, whole), base)
             return ar.round(y, multiplied_out(ar, y.value, whole))
-    return ar.function(through(np.power, base, ar.operand(exponent)))
+    exponent = ar.operand(exponent)
+    y = ar.function(through(np.power, base, exponent))
+    if exponent.exact:
+        return y
+    # A negative number has a power only if the exponent is whole, which rounding can change.
+    low, high = exponent.span()
+    doubtful = (base.value < 0) & (low < high) & (np.floor(high) >= low)
+    return overflow.possible(y.unknown_where(doubtful), doubtful)
 
 
 def _multiplied(x: Array, exponent: int) -> Array:

@@ -126,21 +126,11 @@ def moments(ar: Arithmetic, x: Estimate, correction: float = 0) -> tuple[Estimat
     centred = ar.sub(x, average)
     variance = mean_last(loose, power(loose, centred, 2), correction)
     if ar.lowering.variance == "stable":
-        cross = np.abs(average.value) * np.sqrt(variance.value)
-        return average, centred, ar.disturbed(variance, welfords_mean(ar, cross), cross)
+        return average, centred, variance
     squares = mean_last(ar.wide, power(ar.wide, x, 2))
     gap = ar.wide.sub(squares, power(ar.wide, average, 2))
     scale = np.divide(x.shape[-1], x.shape[-1] - correction)
     return average, centred, linear(variance.value, (None, variance), (scale, gap))
-
-
-@allowance
-def welfords_mean(ar: Arithmetic, cross: Array) -> Array:
-    """variance = a float32 rounding of 2 mean deviation
-
-    Welford's update carries the rounding of its running mean into the variance.
-    """
-    return ar.wide.roundings(np.square(2 * cross))
 
 
 @rule("var_mean")

@@ -1,0 +1,563 @@
+"""For each allowance, a correct result that passes with it and fails without it.
+
+A witness has the name of its allowance. It computes a result the way some real kernel does.
+"""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import gelu, layer_norm, linear, silu, softplus
+
+from ipuverify._budget import Budget, Limits, Lowering, judge, trace
+from ipuverify._budget.allowance import ALLOWANCES
+from ipuverify._budget.estimate import Estimate
+from ipuverify._budget.history import History
+
+F32, BF16 = torch.float32, torch.bfloat16
+WITNESSES = {}
+
+
+def witness(function):
+    WITNESSES[function.__name__] = function
+
+
+def judged(actual, reference, *inputs, **options):
+    return lambda: judge(actual, trace(reference, inputs, Lowering(**options)), Limits())
+
+
+@pytest.mark.parametrize("name", ALLOWANCES)
+def test_a_correct_result_fails_without_the_allowance(k, monkeypatch, name):
+    verdict = WITNESSES[name](k)
+    assert verdict().ok, verdict()
+    monkeypatch.setattr(ALLOWANCES[name], "formula", lambda *args: None)
+    assert verdict().status == "fail", verdict()
+
+
+@pytest.mark.parametrize("name", ALLOWANCES)
+def test_an_allowance_states_its_formula_and_its_reason(name):
+    formula, _, reason = ALLOWANCES[name].__doc__.partition("\n\n")
+    assert formula
+    assert reason.strip().endswith(".")
+
+
+def in_order(terms):
+    """The float32 sum along the last axis, one term after another."""
+    return torch.from_numpy(terms.numpy().cumsum(-1)[..., -1])
+
+
+def row_sums(x):
+    return x.sum(-1)
+
+
+def gradient(function):
+    def of(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x).sum(), x)[0]
+
+    return of
+
+
+def rounding_error(x, gain):
+    """Zero, but for the rounding of one product."""
+    return (x * gain).float() - x.float() * gain.float()
+
+
+def series_erf(x, p, coefficients):
+    """Abramowitz and Stegun's 7.1.25 and 7.1.26."""
+    t, series = 1 / (1 + p * x.abs()), 0
+    for coefficient in reversed(coefficients):
+        series = (series + coefficient) * t
+    return x.sign() * (1 - series * (-x * x).exp())
+
+
+def half_erf(x):
+    return series_erf(x.float(), 0.47047, (0.3480242, -0.0958798, 0.7478556)).half()
+
+
+# One rounding
+
+
+@witness
+def rounded_constant(k):
+    x = k.normal(4096)
+    return judged(x * torch.tensor([1.0004]).half(), lambda x: x * 1.0004, x)
+
+
+@witness
+def known_error(k):
+    odd = 2 * k.uniform(4096, scale=170).floor() + 683
+    factor = torch.full_like(odd, 1.5)
+    return judged(odd * factor, torch.mul, odd, factor)
+
+
+@witness
+def subnormal_steps(k):
+    x, weight = k.normal(32, 1024, scale=1e-3), k.normal(32, 1024, scale=3e-4)
+    return judged(k.linear(x, weight, 1, 16), linear, x, weight, partials="float16")
+
+
+def flushed(x):
+    return x * (x.abs() >= torch.finfo(F32).tiny)
+
+
+@witness
+def underflow(k):
+    x = k.uniform(4, 1024, dtype=F32, scale=1e-19)
+    x[:, 0] = 1e-17
+    return judged((flushed(x * x) * 2.0**100).sum(-1), lambda x: (x * x * 2.0**100).sum(-1), x)
+
+
+@witness
+def flush_to_zero(k):
+    x = k.normal(16, 16, dtype=F32)
+    x[3, 5] = 2e-13
+    return judged(flushed(x * x * x), lambda x: x * x * x, x)
+
+
+@witness
+def rounding_in_step(k):
+    x = k.normal(1, 16384)
+
+    def nudged(x):
+        return (x.float() * 1.00034).half()
+
+    return judged(nudged(x), nudged, x)
+
+
+@witness
+def near_values(k):
+    x = 1.00031 + k.uniform(1, 400, dtype=F32, scale=5e-5)
+
+    def total(x):
+        return x.half().double().sum(-1)
+
+    return judged(total(x), total, x)
+
+
+@witness
+def same_addend(k):
+    x, bias = 1 + k.uniform(4096, 8), k.uniform(8, scale=3e-3)
+    return judged(x + bias, torch.add, x, bias)
+
+
+@witness
+def equal_numbers_part(k):
+    x, gain = k.normal(1, 64).expand(8, -1), k.normal(64)
+    signs = torch.tensor([1.0, -1.0]).repeat(4)[:, None]
+
+    def balance(products):
+        """Only the draws know that the copies in this mean share their error."""
+        return (signs * products.float()).sum(0).expand(256, -1).mean(0) + 10
+
+    actual = balance(k.stochastic(x.float() * gain))
+    return judged(actual, lambda x, gain: balance(x * gain), x, gain, rounding="stochastic")
+
+
+# Arithmetic
+
+
+@witness
+def chain_in_any_order(k):
+    parts = list(k.normal(16, 16384))
+    return judged(sum(reversed(parts)), sum, parts, shards=16)
+
+
+@witness
+def bias_on_one_shard(k):
+    x, weight, bias = k.normal(64, 256), k.normal(64, 256, scale=0.01), k.normal(64, scale=8)
+    pieces = [linear(a, b) for a, b in zip(x.chunk(16, 1), weight.chunk(16, 1), strict=True)]
+    return judged(sum(pieces, bias), linear, x, weight, bias, shards=16)
+
+
+@witness
+def product_of_errors(k):
+    def product(a, b, c, d):
+        return rounding_error(a, b) * rounding_error(c, d) + 2**-10
+
+    operands = k.normal(4, 256)
+    return judged(product(*operands), product, *operands)
+
+
+@witness
+def factor_near_a_power_of_two(k):
+    x, gain = k.normal(16384, 4), torch.tensor([1 - 2**-11, 0.7, 1.3, 1.6]).half()
+    return judged(x * gain, torch.mul, x, gain)
+
+
+@witness
+def factor_just_below_one(k):
+    x = k.normal(200, 256, dtype=BF16)
+    factor = torch.full_like(x, 2 - 2**-7)
+
+    def energy(x, factor):
+        return (x * factor).double().square().mean()
+
+    return judged(energy(x, factor), energy, x, factor)
+
+
+@witness
+def stored_reciprocal(k):
+    a, b = k.normal(2, 4096, dtype=F32)
+    return judged(a * (1 / b), torch.div, a, b)
+
+
+@witness
+def library_error(k):
+    x = k.normal(4096, dtype=F32)
+    two_ulp_high = (x.double().exp().float().view(torch.int32) + 2).view(F32)
+    return judged(two_ulp_high, torch.exp, x)
+
+
+@witness
+def lerp_by_difference(k):
+    start, end = k.normal(4096, scale=30), k.normal(4096)
+    weight = torch.full_like(end, 0.97)
+    return judged(start + weight * (end - start), torch.lerp, start, end, weight)
+
+
+@witness
+def stored_root(k):
+    x = 0.1 + k.uniform(4096, scale=9)
+    return judged(1 / x.sqrt(), torch.rsqrt, x)
+
+
+@witness
+def refined_estimate(k):
+    x = 0.1 + k.uniform(16384, dtype=F32, scale=9)
+    twelve_bits = x.double().rsqrt() * (1 + 2**-11 * (k.uniform(16384, dtype=F32) - 0.5))
+    refined = twelve_bits * (1.5 - 0.5 * x * twelve_bits.square())
+    return judged(refined.float(), torch.rsqrt, x)
+
+
+@witness
+def multiplied_out(k):
+    x = k.normal(4096)
+    return judged((x * x) * (x * x), lambda x: x**4, x)
+
+
+@witness
+def ipu_half_erf(k):
+    x = k.normal(4096, scale=0.05)
+    return judged(half_erf(x), torch.erf, x, arithmetic="ipu")
+
+
+@witness
+def whole_wave(k):
+    def wave(x):
+        return (x * x).sin().float() + 100
+
+    x = k.normal(4096, dtype=BF16, scale=20)
+    return judged(wave(x), wave, x)
+
+
+# Activations
+
+
+@witness
+def gate_near_a_half(k):
+    x = (k.uniform(4, 1024, scale=0.25) + 1) * -(2.0**-8)
+    return judged(x / (1 + (-x).exp()), silu, x)
+
+
+@witness
+def subnormal_gate(k):
+    x = -10.8 - k.uniform(4096, scale=0.25)
+    return judged(x * x.sigmoid(), silu, x)
+
+
+@witness
+def vanished_gate(k):
+    x = k.normal(4096)
+    x[0] = -11.5
+    return judged(x / (1 + (-x).exp()), silu, x)
+
+
+@witness
+def saturated_gate(k):
+    x = 7.3 + k.uniform(65536, scale=0.3)
+    return judged(x / (1 + (-x).exp()), silu, x)
+
+
+@witness
+def sigmoid_steps(k):
+    x = k.normal(4096)
+    return judged(x * (1 / (1 + (-x).exp())), silu, x)
+
+
+@witness
+def silu_slope_steps(k):
+    x = k.normal(4096, scale=3)
+    gate = x.sigmoid()
+    return judged(gate * (1 + x * (1 - gate)), gradient(silu), x)
+
+
+def stepwise_gelu(x):
+    return 0.5 * x * (1 + (x * 0.5**0.5).erf())
+
+
+@witness
+def gelu_gate_steps(k):
+    x = k.normal(4096)
+    return judged(stepwise_gelu(x), gelu, x)
+
+
+@witness
+def lost_gelu_tail(k):
+    x = torch.tensor([-6.5, 1.0])
+    return judged(stepwise_gelu(x), gelu, x)
+
+
+@witness
+def torch_gelu_erf(k):
+    x = k.normal(65536, dtype=F32, scale=0.03)
+    coefficients = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
+    return judged(0.5 * x * (1 + series_erf(x * 0.5**0.5, 0.3275911, coefficients)), gelu, x)
+
+
+@witness
+def gelu_slope_steps(k):
+    x = k.normal(4096, scale=2)
+    wide = x.float()
+    tanh = (0.7978845608 * (wide + 0.044715 * wide**3)).tanh().half()
+    inner = (0.7978845608 * (wide + 3 * 0.044715 * wide**3)).half()
+    actual = 0.5 * (1 + tanh) + 0.5 * inner * (1 - tanh * tanh)
+    return judged(actual, gradient(lambda x: gelu(x, approximate="tanh")), x)
+
+
+@witness
+def lost_gelu_slope(k):
+    x = torch.tensor([-6.5, 1.0])
+    density = (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+    return judged((1 + (x * 0.5**0.5).erf()) / 2 + x * density, gradient(gelu), x)
+
+
+@witness
+def activation_steps(k):
+    x = k.normal(4096, scale=2)
+    return judged((1 + x.exp()).log(), softplus, x)
+
+
+# Sums
+
+
+@witness
+def rise_and_fall(k):
+    x, weight = k.uniform(16, 1024, dtype=F32), k.uniform(16, 1024, dtype=F32)
+    weight[:, 512:] *= -1
+    return judged(in_order(x[:, None] * weight), linear, x, weight)
+
+
+@witness
+def alike_shards(k):
+    x = k.uniform(16, 4096, scale=5e-4)
+    x[0] += 1
+    return judged(sum(x), lambda x: x.sum(0), x, shards=16)
+
+
+@witness
+def vector_lanes(k):
+    x = k.uniform(256, 1024, dtype=F32)
+    x[:, 1::2] *= -1
+    return judged(in_order(x[:, ::2]) + in_order(x[:, 1::2]), row_sums, x)
+
+
+@witness
+def absorbed_terms(k):
+    x = k.uniform(4, 4096, dtype=F32, scale=5e-8)
+    x[:, 0] = 1
+    return judged(in_order(x), row_sums, x)
+
+
+@witness
+def alike_terms(k):
+    x = 0.1 + k.uniform(4, 1, dtype=F32, scale=0.02) + k.uniform(4, 20000, dtype=F32, scale=1e-5)
+    return judged(in_order(x), row_sums, x)
+
+
+@witness
+def repeated_terms(k):
+    x = k.uniform(4, 2, dtype=F32).repeat(1, 2500)
+    return judged(in_order(x), row_sums, x)
+
+
+@witness
+def sum_before_division(k):
+    x = k.normal(4096, 3)
+    return judged(x.sum(-1) / 3, lambda x: x.mean(-1), x)
+
+
+@witness
+def rounded_count(k):
+    x = k.uniform(65536, 7, dtype=F32)
+    return judged(x.sum(-1) * torch.tensor([1 / 7]), lambda x: x.mean(-1), x)
+
+
+@witness
+def small_factors_first(k):
+    x = (1 + k.uniform(64, 4)) * torch.tensor([1e-3, 1e-3, 30, 30]).half()
+    return judged(math.prod(x.T), lambda x: x.prod(-1), x)
+
+
+@witness
+def earlier_steps(k):
+    x = k.uniform(4096, dtype=F32)
+    return judged(torch.from_numpy(x.numpy().cumsum()), lambda x: x.cumsum(0), x)
+
+
+# Matrix products
+
+
+@witness
+def bound_as_gain(k):
+    x = k.normal(1024, 1, 256)
+    actual = ((x * torch.tensor([1.00146]).half()).float() @ x.mT.float()).half()
+    return judged(actual, lambda x: x * 1.00146 @ x.mT, x)
+
+
+def erf_then_linear(x, weight):
+    return linear(x.erf(), weight)
+
+
+@witness
+def bound_as_offset(k):
+    x, weight = k.normal(16, 256, scale=0.01), k.uniform(16, 256)
+    actual = k.linear((x.float().erf() + 2e-5).half(), weight)
+    return judged(actual, erf_then_linear, x, weight, arithmetic="ipu")
+
+
+@witness
+def bound_as_noise(k):
+    x, weight = k.normal(64, 256, scale=0.005), k.normal(64, 256)
+    actual = k.linear((x.float().erf() + 4e-5 * (k.uniform(64, 256) - 0.5)).half(), weight)
+    return judged(actual, erf_then_linear, x, weight, arithmetic="ipu")
+
+
+@witness
+def contracted_errors(k):
+    def product(a, b, c, d):
+        return rounding_error(a, b) @ rounding_error(c, d) + 2**-10
+
+    operands = k.normal(4, 16, 16)
+    return judged(product(*operands), product, *operands)
+
+
+@witness
+def fp8_passes(k):
+    x, weight = k.uniform(2, 32, 256).to(torch.float8_e4m3fnuz).half()
+    actual = k.linear(x, weight, 1, 4)
+    return judged(actual, linear, x, weight, partials="float16", arithmetic="ipu")
+
+
+@witness
+def alike_products(k):
+    x, weight = k.uniform(8, 11008), k.uniform(16, 11008)
+    x, weight = 0.5 + x / 4, 0.5 + weight / 4
+    return judged(k.linear(x, weight, 1, 16), linear, x, weight, partials="float16")
+
+
+@witness
+def repeated_products(k):
+    x, weight = k.normal(2, 8, 16).repeat(1, 1, 150)
+    return judged(k.linear(x, weight, 1, 16), linear, x, weight, partials="float16")
+
+
+@witness
+def accumulator_starts_at_bias(k):
+    x, weight = k.normal(2, 16, 256, dtype=F32)
+    bias = k.normal(16, dtype=F32, scale=1000)
+    terms = torch.cat([bias[None, :, None].expand(16, -1, -1), x[:, None] * weight], -1)
+    return judged(in_order(terms), linear, x, weight, bias)
+
+
+# Norms
+
+
+def centred_by_fused_multiply_add(x):
+    """x * scale - mean * scale for rows of one element. Only the second product is rounded."""
+    scale = torch.tensor([1e-5]).rsqrt()
+    return (x.double() * scale - x * scale).float()
+
+
+@witness
+def scaled_before_centring(k):
+    x, bias = 1000 + k.normal(64, 1), torch.ones(1).half()
+    actual = (centred_by_fused_multiply_add(x.float()) + bias).half()
+    return judged(actual, lambda x: layer_norm(x, (1,), None, bias), x)
+
+
+def norm_gradient(x, dy, which):
+    """Of the input, the gain or the bias."""
+    operands = x.clone(), torch.ones_like(x[0]), torch.zeros_like(x[0])
+    x, gain, bias = (each.requires_grad_() for each in operands)
+    return torch.autograd.grad(layer_norm(x, gain.shape, gain, bias), operands[which], dy)[0]
+
+
+@witness
+def expanded_differences(k):
+    x, dy = k.normal(2, 16, 1, dtype=F32)
+    actual = (dy * centred_by_fused_multiply_add(x + 10)).sum(0) + 1
+    return judged(actual, lambda x, dy: norm_gradient(x, dy, 1) + 1, x + 10, dy)
+
+
+@witness
+def stored_running_sum(k):
+    x, dy = k.normal(2, 64, 256)
+    return judged(sum(dy), norm_gradient, x, dy, 2)
+
+
+@witness
+def alike_rows(k):
+    x, dy = k.normal(256, 64), k.normal(1, 64).expand(256, -1)
+    return judged(sum(dy), norm_gradient, x, dy, 2)
+
+
+# The checks
+
+
+@witness
+def errors_that_add_up(k):
+    def share(x, factor):
+        return (x.float() * (factor * factor).float()).sum(-1)
+
+    x, factor = k.uniform(64, 256), 1 + k.uniform(64, 1)
+    return judged(share(x, factor), share, x, factor)
+
+
+def deep(errors):
+    """A deep budget whose draws are all of `errors` but the last, which is the result's own.
+
+    Its variance is 1 throughout. That these errors are correct holds by construction.
+    """
+    value = np.full(errors.shape[1:], 1e4)
+    estimate = Estimate(value, np.ones(value.shape), errors[:-1].astype(np.float32))
+    actual = torch.from_numpy(value + errors[-1])
+    return lambda: judge(
+        actual, Budget(estimate, actual.dtype, History(deep=True), Lowering()), Limits()
+    )
+
+
+@witness
+def uncertain_deviation(k):
+    """One element in five errs more than its variance says, and only its draws show that."""
+    errors = np.random.default_rng(0).normal(size=(9, 200_000))
+    errors[:, ::5] *= 5
+    return deep(errors)
+
+
+@witness
+def one_direction(k):
+    """A tenth of the variance lies in one direction, along which the result is 5 deviations out."""
+    rng = np.random.default_rng(0)
+    along = np.append(rng.choice([-1, 1], 16), 5)[:, None] * rng.choice([-1, 1], 4096)
+    return deep(0.9**0.5 * rng.normal(size=(17, 4096)) + 0.1**0.5 * along)
+
+
+@witness
+def few_draws(k):
+    """All elements share a small error. Four draws happen to show a third of its deviation, and
+    the result has three deviations of it.
+    """
+    shared = np.array([0.3, -0.3, 0.3, -0.3, 3])[:, None]
+    return deep(np.random.default_rng(0).normal(size=(5, 4000)) + 0.1 * shared)
