@@ -28,17 +28,27 @@ DISCARDING = {
     "tanh": lambda x: x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))),
     "sigmoid": lambda x: (x * x * x).sigmoid(),
     "where": lambda x: torch.where(x < 10, x.exp(), x),
-    "clamp": lambda x: x.exp().clamp(max=1000),
+    "clamp": lambda x: (x**3).clamp(max=1000),
     "slice": lambda x: x.exp()[:2],
     "relu": lambda x: (2 - x * x * x).relu(),
 }
 
 
+@pytest.mark.parametrize("arithmetic", ["ieee", "ipu"])
 @pytest.mark.parametrize("name", DISCARDING)
-def test_an_overflow_that_is_discarded_leaves_no_trace(name):
+def test_an_overflow_that_is_discarded_leaves_no_trace(name, arithmetic):
     x, reference = torch.tensor([0.3, 1.1, 60]).half(), DISCARDING[name]
-    verdict = compare(reference(x), reference, x)
+    verdict = compare(reference(x), reference, x, arithmetic=arithmetic)
     assert (verdict.status, verdict.unjudged) == ("pass", 0)
+
+
+def test_a_reciprocal_discards_an_infinity_but_not_a_clamped_number():
+    def sigmoid(x):
+        return 1 / (1 + (-x).exp())
+
+    x = torch.tensor([0.3, -30]).half()
+    assert compare(sigmoid(x), sigmoid, x).ok
+    assert compare(sigmoid(x), sigmoid, x, arithmetic="ipu").status == "overflow"
 
 
 REACHING = {
@@ -65,10 +75,10 @@ def test_an_overflow_spoils_only_what_it_reaches(name):
     assert compare(actual, reference, x).failed[0] == "finite"
 
 
-def test_headroom_counts_a_large_negative_value_that_is_used(k):
-    x = torch.tensor([[-150.0, 1]]).half()
-    verdict = compare((x * 200).sum(-1) / 100, lambda x: (x * 200).sum(-1) / 100, x)
-    assert verdict.headroom == pytest.approx(65504 / 30000)
+def test_headroom_counts_a_large_negative_value_that_is_used():
+    x = torch.tensor([[-151.0, 100]]).half()
+    verdict = compare((x * 201).sum(-1), lambda x: (x * 201).sum(-1), x)
+    assert verdict.headroom == pytest.approx(65504 / (151 * 201))
 
 
 def blurred(x, offset):

@@ -114,7 +114,7 @@ class Elements:
         judged_error = error if expected is value else actual - value
         if estimate.overflow is not None:
             runs = rows(estimate.overflow) != 0
-            excused = runs[overflow.CLAMPED] | runs[overflow.INFINITE] & (shares > 1)
+            excused = runs[overflow.SURE] | runs[overflow.WORST] & (shares > 1)
             tally.overflowed += int(np.count_nonzero(excused))
             unjudged |= excused
             shares[excused] = size[excused] = 0

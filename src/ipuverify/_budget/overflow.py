@@ -2,8 +2,8 @@
 
 `Estimate.overflow` holds how far each element would be from its value in two further runs:
 
-    CLAMPED    what surely does not fit becomes the largest number, as on an IPU
-    INFINITE   all that may not fit becomes infinite, or NaN
+    SURE    what cannot fit becomes infinite, or on an IPU the largest number
+    WORST   all that may not fit becomes infinite, or NaN
 
 Both go through every op. Where they come back to the value, as after the exponential of a masked
 score, the overflow has been discarded.
@@ -16,7 +16,7 @@ import numpy as np
 from ipuverify._budget.estimate import Estimate, total, unless_zero
 from ipuverify._budget.formats import HALF, Array, Format
 
-CLAMPED, INFINITE = 0, 1
+SURE, WORST = 0, 1
 # Masks are -10,000 (which is -9,984 in bfloat16), or lower.
 _MASK = -9984.0
 # An overflow that moves an element by less than this share of a ULP has been discarded.
@@ -28,16 +28,22 @@ def threshold(format: Format) -> float:
     return format.largest + float(format.ulp(np.asarray(format.largest))) / 2
 
 
-def on_storing(x: Estimate, reach: Array, format: Format) -> Array | None:
-    """The overflow that storing `x` adds. An error as large as the value shows nothing."""
+def on_storing(x: Estimate, reach: Array, format: Format, clamps: bool) -> Array | None:
+    """The overflow of `x` once it is stored, if that changes it.
+
+    An error as large as the value shows nothing about whether the value fits.
+    """
     size, limit = np.abs(x.value), threshold(format)
-    finite = size < np.inf
-    surely = (size >= limit) & finite
-    maybe = surely | (size + reach >= limit) & (reach < size) & finite
+    surely = (size >= limit) & (size < np.inf)
+    maybe = surely | (size + reach >= limit) & (reach < size) & (size < np.inf)
     if not maybe.any():
         return None
-    clamped = np.where(surely, np.copysign(format.largest, x.value) - x.value, 0)
-    return np.stack([clamped, np.where(maybe, np.copysign(np.inf, x.value), 0)])
+    sure, worst = np.zeros((2, *x.shape)) if x.overflow is None else x.overflow
+    infinity = np.copysign(np.inf, x.value)
+    stored = sure + infinity
+    if clamps:
+        stored = np.clip(x.value + sure, -format.largest, format.largest) - x.value
+    return np.stack([np.where(surely, stored, sure), np.where(maybe, worst + infinity, worst)])
 
 
 def of_infinities(value: Array) -> Array | None:
@@ -70,7 +76,7 @@ def through(function: Callable[..., Array], value: Array, xs: Sequence[Estimate]
     if all(x.overflow is None for x in xs):
         return None
     runs = np.zeros((2, *value.shape))
-    for run in (CLAMPED, INFINITE):
+    for run in (SURE, WORST):
         operands, moved, lost = [], np.False_, np.False_
         for x in xs:
             if x.overflow is None:

@@ -206,25 +206,24 @@ class Rounding:
     def _in_range(self, x: Estimate, steps: Array | None, ulp: Array) -> tuple[Estimate, bool]:
         """`x` with the overflow that storing it brings, and whether all of its value is finite."""
         format, history, value = self.format, self.history, x.value
-        runs = overflow.still_felt(x.overflow, ulp)
+        x = x.with_overflow(overflow.still_felt(x.overflow, ulp))
         high, low = float(value.max(initial=0)), -float(value.min(initial=0))
-        finite = high + low < np.inf
+        finite, ipu = high + low < np.inf, self.lowering.arithmetic == "ipu"
         if not finite:
             numbers = np.where(np.isfinite(value), value, 0)
             high, low = float(numbers.max()), -float(numbers.min())
         if format == HALF:
             history.half_peak = max(history.half_peak, high)
             history.half_low = max(history.half_low, low)
-            if not finite and self.lowering.arithmetic == "ipu":
-                runs = total(runs, overflow.of_infinities(value))
+            if not finite and ipu and (runs := overflow.of_infinities(value)) is not None:
+                x = x.with_overflow(total(runs, x.overflow))
                 history.note_overflow(Peak(np.inf, HALF))
         if max(high, low) > format.largest / 2:
             reach = x.reach() if steps is None else x.reach() + REACH * np.sqrt(steps)
-            added = overflow.on_storing(x, reach, format)
-            if added is not None:
+            if (runs := overflow.on_storing(x, reach, format, clamps=ipu)) is not None:
+                x = x.with_overflow(runs)
                 history.note_overflow(Peak(max(high, low), format))
-                runs = total(runs, added)
-        return x.with_overflow(runs), finite
+        return x, finite
 
 
 def _blurred(x: Estimate, steps: Array | None, ulp: Array) -> bool:
