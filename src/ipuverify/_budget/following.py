@@ -125,7 +125,7 @@ class Follower(Interceptor):
     def settle(self, tensor: Tensor) -> None:
         """Makes an integer tensor exact, by a guess where rounding can change it."""
         self.choices.use([tensor])
-        if self._is_rounded(tensor) and not tensor.is_floating_point():
+        if not (tensor.is_floating_point() or tensor.is_complex()) and self._is_rounded(tensor):
             self.choices.settle(tensor, self.shadows.read(tensor))
             self.shadows.forget(tensor)
 

@@ -105,4 +105,4 @@ def as_float64(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
     if tensor.dtype.itemsize < 4:
         tensor = tensor.float()
-    return tensor.numpy().astype(np.float64)
+    return tensor.numpy(force=True).astype(np.float64)
