@@ -50,7 +50,8 @@ def results(op: Any, dtype: torch.dtype, samples: int, variant: str = "plain") -
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         given = list(itertools.islice(op.sample_inputs("cpu", dtype, set_seed=False), 20 * samples))
-        for sample in given[:: -(-len(given) // samples) or 1]:
+        step = -(-len(given) // samples) or 1
+        for sample in given[step // 2 :: step]:
             reference, inputs = _reference(op, variant), (sample.input, sample.args, sample.kwargs)
             try:
                 actual = reference(*map_tensors(copy.deepcopy, inputs))
@@ -73,7 +74,9 @@ def _reference(op: Any, variant: str) -> Callable[..., Any]:
         outputs = [y for y in plain(*inputs) if y.requires_grad]
         seeds = [torch.arange(y.numel()).add(1).sin().view(y.shape).to(y.dtype) for y in outputs]
         leaves = [x for x in tensors_in(inputs) if x.requires_grad]
-        found = torch.autograd.grad(outputs, leaves, [_given(each) for each in seeds], allow_unused=True)
+        found = torch.autograd.grad(
+            outputs, leaves, [_given(each) for each in seeds], allow_unused=True
+        )
         return [each for each in found if each is not None and each.numel()]
 
     return {"plain": plain, "rounded": rounded, "gradient": gradient}[variant]

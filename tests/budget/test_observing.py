@@ -73,3 +73,34 @@ def test_a_tensor_may_be_said_to_be_stored_narrower(k):
     observer = After("exp", lambda tensor, trace: trace.may_round(tensor, torch.float16))
     assert judge(actual, trace(reference, [x], Lowering(), observer=observer), Limits()).ok
     assert judge(actual, trace(reference, [x], Lowering()), Limits()).status == "fail"
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_steps_can_be_done_again_from_a_late_anchor(k, in_place):
+    class Late(Observer):
+        def after(self, step, trace):
+            steps.append(step)
+
+        def finish(self, results, trace):
+            exp, scale = steps
+            assert scale.in_place == in_place
+            scale.undo()
+            trace.anchor(exp.outputs[0], given)
+            scale.redo()
+
+    x, given, steps = k.normal(4, 8), k.normal(4, 8), []
+    reference = (lambda x: x.exp().mul_(3)) if in_place else (lambda x: x.exp() * 3)
+    assert judge(given * 3, trace(reference, [x], Lowering(), observer=Late()), Limits()).ok
+
+
+def test_only_some_elements_may_be_anchored_and_that_may_be_undone(k):
+    def anchor(tensor, trace):
+        put_back = trace.saved(tensor)
+        trace.anchor(tensor, torch.zeros_like(tensor))
+        put_back()
+        trace.anchor(tensor, torch.ones_like(tensor), where=(x > 0).numpy())
+
+    x = k.normal(4, 8)
+    budget = trace(torch.exp, [x], Lowering(), observer=After("exp", anchor))
+    assert judge(x.exp().masked_fill(x > 0, 1), budget, Limits()).ok
+    assert torch.equal(budget.sigma == 0, x > 0)

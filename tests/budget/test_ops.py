@@ -22,6 +22,32 @@ def attention(x, w):
     return f.scaled_dot_product_attention(heads, heads.flip(2), heads, is_causal=True)
 
 
+def shared_heads(x, w):
+    """The first query may see no key."""
+    query, key = x.view(1, 4, 12, -1) / 2, w.view(1, 2, 16, -1)
+    mask = torch.ones(12, 16, dtype=torch.bool).tril(-1)
+    return f.scaled_dot_product_attention(query, key, key.flip(2), mask, enable_gqa=True)
+
+
+def convolution(x, w):
+    kernels = w[:8, :18].reshape(8, 2, 3, 3)
+    return f.conv2d(x.view(2, 4, 12, 12), kernels, w[8, :8], stride=2, padding=1, groups=2)
+
+
+def rotation(x, w):
+    turns = torch.polar(torch.ones(24), w[0, :24].float())
+    pairs = torch.view_as_complex(x.float().view(24, 24, 2))
+    return torch.view_as_real(pairs * turns.conj()).to(x.dtype)
+
+
+def clipping(x, w):
+    weights = [nn.Parameter(each.clone()) for each in (x, w)]
+    for weight in weights:
+        weight.grad = weight.detach() * 3
+    nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+    return weights[0].grad
+
+
 def adam(x, w):
     weight = nn.Parameter(x.float().clone())
     optimizer = torch.optim.AdamW([weight], lr=0.1)
@@ -89,6 +115,13 @@ OTHERS = {
     "in_place": in_place,
     "attention": attention,
     "adam": adam,
+    "d_attention": gradient(shared_heads),
+    "masked_attention": shared_heads,
+    "convolution": convolution,
+    "d_convolution": gradient(convolution),
+    "rotation": rotation,
+    "scatter_reduce": lambda x, w: x.scatter_reduce(0, w.argsort(0) // 4, w.exp(), "mean"),
+    "clipping": clipping,
 }
 REFERENCES = SMOOTH | OTHERS | {f"d_{name}": gradient(each) for name, each in SMOOTH.items()}
 
@@ -106,3 +139,48 @@ def test_the_rule_tells_rounding_from_a_gain(k, name, dtype):
     gain = 1 + 32 * torch.finfo(dtype).eps
     wrong = tuple(each * gain for each in actual) if isinstance(actual, tuple) else actual * gain
     assert compare(wrong, reference, *operands).status == "fail"
+
+
+def test_a_row_that_is_masked_everywhere_is_zero(k):
+    operands = k.normal(24, 48), k.normal(16, 48)
+    actual = shared_heads(*operands)
+    actual[0, 1, 0] = 0.01
+    assert compare(actual, shared_heads, *operands).worst_index[:3] == (0, 1, 0)
+
+
+def test_a_sum_rounds_its_terms_to_its_dtype(k):
+    x = k.normal(256, 512, dtype=torch.float32)
+    assert compare(x.half().sum(-1), lambda x: x.sum(-1, dtype=torch.half), x).ok
+
+
+def test_an_integer_is_rounded_to_the_float_that_it_meets():
+    counts, offset = torch.arange(2049, 2400, 2), torch.full((176,), -2048.0).half()
+    assert compare(counts + offset, torch.add, counts, offset).ok
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_may_cancel_far_from_zero(k, training):
+    def reference(x):
+        mean, variance = x[0].clone(), torch.ones(64)
+        return f.batch_norm(x, mean, variance, training=training), mean, variance
+
+    x = 100 + k.normal(64, 64, dtype=torch.float32)
+    y, *statistics = reference(x)
+    assert compare((y, *statistics), reference, x).ok
+    assert compare((y * 1.001, *statistics), reference, x).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_the_other_fp8_formats_are_exact_and_overflow_as_in_torch(k, dtype):
+    def reference(x):
+        return x.to(dtype).float()
+
+    x = torch.cat([k.normal(500, dtype=torch.float32), torch.tensor([460, 470, -1e5, torch.inf])])
+    assert compare(reference(x), reference, x).ok
+    assert compare(x.to(torch.float8_e4m3fnuz).float(), reference, x).status == "fail"
+
+
+def test_a_gradient_may_pass_through_an_empty_slice(k):
+    reference = gradient(lambda x, w: torch.cat([(x * w)[:, :8], (x * w)[:, 8:]], -1))
+    x, w = k.normal(2, 4, 8)
+    assert compare(reference(x, w), reference, x, w).ok

@@ -1,7 +1,7 @@
 """Error budgets: how far a correct implementation of a torch function may be from its value."""
 
 from ipuverify._budget.budget import Budget
-from ipuverify._budget.comparing import assert_matches, compare
+from ipuverify._budget.comparing import compare
 from ipuverify._budget.judging import judge
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits, Tolerances
@@ -16,7 +16,6 @@ __all__ = [
     "Tolerances",
     "Verdict",
     "VerdictStatus",
-    "assert_matches",
     "compare",
     "describe",
     "judge",

@@ -1,4 +1,4 @@
-"""`compare` and `assert_matches`."""
+"""`compare`: traces a reference, and judges each result and each replica's copy of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,17 @@ from ipuverify._budget.options import Options, require_callable
 from ipuverify._budget.tolerances import Limits
 from ipuverify._budget.torch_private import tensors_in
 from ipuverify._budget.tracing import Tracing
-from ipuverify._budget.verdict import Verdict, severity
-from ipuverify._errors import Mismatch, UsageError
+from ipuverify._budget.verdict import Verdict, VerdictStatus, severity
+from ipuverify._errors import UsageError
 
 # Where transformers 4 returns its cache as plain tuples. They are judged only if they are given.
 _CACHE_KEY = "['past_key_values']"
 # torch has no type of error for a failed allocation on the CPU, but names its allocator.
 _ALLOCATOR = "DefaultCPUAllocator"
+_OPEN_CHOICE = (
+    "the reference makes a choice, such as a top-k, that rounding can change; "
+    "what depends on it was not judged"
+)
 
 
 def compare(
@@ -84,16 +88,6 @@ def compare(
         tolerances=tolerances,
     )
     return examine(actual, reference, inputs, options).verdict
-
-
-def assert_matches(
-    actual: object, reference: Callable[..., Any], *inputs: object, **options: Any
-) -> None:
-    """Takes the arguments of `compare`, and raises AssertionError unless its verdict is `ok`."""
-    __tracebackhide__ = True
-    verdict = compare(actual, reference, *inputs, **options)
-    if not verdict.ok:
-        raise Mismatch(str(verdict))
 
 
 @dataclass(frozen=True)
@@ -179,8 +173,15 @@ class _Comparison:
         )
         verdicts = judged(tracing.budgets)
         # A result that agrees with torch's own choices has been judged in every element.
-        if tracing.guessed and not all(verdicts.values()):
-            return judged(tracing.for_any_choice())
+        if not tracing.guessed or all(verdicts.values()):
+            return verdicts
+        for name, verdict in judged(tracing.for_any_choice()).items():
+            if verdicts[name].ok:
+                continue
+            lost = verdict.unjudged > verdicts[name].unjudged
+            if lost and verdict.status == VerdictStatus.INCONCLUSIVE:
+                verdict = replace(verdict, _explanation=_OPEN_CHOICE)
+            verdicts[name] = verdict
         return verdicts
 
 

@@ -38,6 +38,8 @@ _PICKS = frozenset(
     """fill zero sort topk median nanmedian kthvalue mode aminmax cummax cummin _unique2 unique_dim
     unique_consecutive repeat_interleave histc""".split()
 )
+# These give floats, and are too slow in 16 bits to be run only to find that out.
+_SLOW = ("convolution", "convolution_backward")
 
 
 def is_view(op: Op) -> bool:
@@ -259,7 +261,7 @@ def _cannot_round(call: Call) -> bool:
         return dtype is not None and not dtype.is_floating_point
     if call.targets:
         return not any(each.is_floating_point() for each in call.targets)
-    if spellings.is_ours(call.op) and floats:
+    if floats and name in _SLOW:
         return False
     # On copies, since batch norm writes to its operands and does not say so.
     out = call.op.call(*map_tensors(Tensor.clone, call.args), **call.kwargs)

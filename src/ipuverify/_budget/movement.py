@@ -37,6 +37,12 @@ def move(call: Call, read: Callable[[Tensor], Estimate]) -> Callable[[Tensor], E
     if call.op.name == "clone":
         same = read(call.args[0])
         return lambda out: same
+    if call.op.name == "cat" and not call.targets and all(x.numel() for x in call.operands):
+        # The commonest, and it needs no numbers.
+        rank = call.operands[0].ndim
+        axis = call.arguments.get("dim", 0) % rank - rank
+        parts = [read(each) for each in call.operands]
+        return lambda out: Estimate.joined(parts, axis)
     sources: list[Estimate] = []
 
     def numbered(argument: object) -> object:

@@ -46,6 +46,9 @@ def _either(value: Array, open_: Array) -> Estimate:
 def _equality(function: Function, ar: Arithmetic, a: Operand, b: Operand) -> Estimate:
     """It jumps at one point only, which any two ranges that overlap may share."""
     a, b = _stored(ar, a), _stored(ar, b)
+    if a.value.__array_interface__ == b.value.__array_interface__:
+        # The very same elements, as in torch's test for NaN.
+        return _jumping(lambda x: function(x, x), ar, a)
     (a_low, a_high), (b_low, b_high) = a.span(_JUMP_SIGMAS), b.span(_JUMP_SIGMAS)
     overlap = (a_low <= b_high) & (b_low <= a_high)
     return _either(function(a.value, b.value), overlap & ((a_low < a_high) | (b_low < b_high)))
@@ -90,13 +93,29 @@ def round_to(ar: Arithmetic, x: Estimate, decimals: int = 0) -> Estimate:
     return ar.div(stepped(np.rint, ar.mul(x, 10.0**decimals)), 10.0**decimals)
 
 
+@rule("searchsorted", exact=True)
+def searchsorted(
+    ar: Arithmetic,
+    edges: Estimate,
+    x: Operand,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+) -> Estimate:
+    def buckets(values: Array) -> Array:
+        tensors = torch.from_numpy(np.array(edges.value)), torch.from_numpy(np.array(values))
+        return torch.searchsorted(*tensors, right=right, side=side).numpy()
+
+    # An error of the edges acts as one of the values.
+    error = None if edges.exact else edges.reach(_JUMP_SIGMAS).max(initial=0)
+    return stepped(buckets, _stored(ar, x).loosened(error))
+
+
 @rule("bucketize", exact=True)
 def bucketize(
     ar: Arithmetic, x: Operand, edges: Estimate, out_int32: bool = False, right: bool = False
 ) -> Estimate:
-    # An error of the edges acts as one of the values.
-    x = _stored(ar, x).loosened(None if edges.exact else edges.reach().max())
-    return stepped(lambda v: np.searchsorted(edges.value, v, "right" if right else "left"), x)
+    return searchsorted(ar, edges, x, right=right)
 
 
 @rule("neg", exact=True)

@@ -10,6 +10,7 @@ from ipuverify._budget.spellings import (  # noqa: F401
     convolution,
     lists,
     norms,
+    plain,
     scattering,
 )
 from ipuverify._budget.spellings.table import SPELLINGS, WRITTEN_OUT, Spelling
@@ -25,10 +26,6 @@ def written_out(call: Call) -> Callable[[], object] | None:
     if complex_numbers.takes(call):
         return partial(complex_numbers.in_real_parts, call)
     return None
-
-
-def is_ours(op: Op) -> bool:
-    return op.name in SPELLINGS
 
 
 def spelling(op: Op) -> Spelling | None:

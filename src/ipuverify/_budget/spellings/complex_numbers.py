@@ -112,4 +112,5 @@ def _joined(parts: _Parts) -> Tensor:
     like = next(each for each in parts if isinstance(each, Tensor))
     both = (each if isinstance(each, Tensor) else torch.full_like(like, each) for each in parts)
     stacked = torch.stack(torch.broadcast_tensors(*both), -1)
-    return torch.view_as_complex(stacked if stacked.is_floating_point() else stacked.float())
+    has_complex = stacked.dtype in (torch.float16, torch.float32, torch.float64)
+    return torch.view_as_complex(stacked if has_complex else stacked.float())

@@ -1,5 +1,6 @@
 """A convolution is a matmul of its kernels with the patches that they cover."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -131,5 +132,10 @@ def convolution_backward(
     elif wanted[0]:
         dx = patches.added_back(kernels.mT @ patches.as_rows(grad))
     if wanted[1]:
-        dweight = (patches.as_rows(result) @ patches.taken(image).mT).reshape(weight.shape)
+        # torch's kernel stores the sum after each item of the batch.
+        rows, taken = (
+            each.unflatten(-1, (len(x), -1)).movedim(-2, 0)
+            for each in (patches.as_rows(result), patches.taken(image))
+        )
+        dweight = functools.reduce(torch.add, rows @ taken.mT).reshape(weight.shape)
     return dx, dweight, grad.transpose(0, 1).flatten(1).sum(1) if wanted[2] else None
