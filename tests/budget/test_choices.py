@@ -19,7 +19,7 @@ CHOICES = {
     "kthvalue": lambda s: TABLE[s.kthvalue(7).indices],
     "one_hot": lambda s: f.one_hot(s.topk(2).indices, 16).sum(1).float() @ TABLE,
     "list": lambda s: torch.stack([TABLE[row[1]] for row in s.topk(2).indices.tolist()]),
-    "bucket": lambda s: TABLE[torch.bucketize(s[:, 1], torch.tensor([0.5, 1, 4]))],
+    "bucket": lambda s: TABLE[torch.bucketize(s[:, 1].clone(), torch.tensor([0.5, 1, 4]))],
     "cast": lambda s: TABLE[s[:, 1].long() & 7],
     "mask": lambda s: torch.zeros(len(s), 4).index_put((s[:, 1] >= 1,), TABLE[1]),
     "branch": lambda s: torch.stack([TABLE[1] if row[1] >= 1 else TABLE[2] for row in s]),
@@ -49,6 +49,17 @@ def test_only_what_depends_on_an_open_choice_goes_unjudged(name):
     other[6] = other[5]
     verdict = compare(other, reference, x)
     assert (verdict.status, verdict.worst_index[0]) == ("fail", 6)
+
+
+@pytest.mark.parametrize("pair", [(1, 2), (0, 6), (6, 59), (17, 30)])
+def test_either_side_of_a_tie_may_be_chosen(pair):
+    def reference(x):
+        return (x * 3.1).topk(2).indices.sum(-1).float().sin()
+
+    x = torch.arange(60.0).cos()[None]
+    x[0, 40], x[0, pair] = 3, 2
+    results = [torch.tensor([40.0 + each]).sin() for each in pair]
+    assert sorted(compare(y, reference, x).status for y in results) == ["inconclusive", "pass"]
 
 
 def test_an_open_order_within_the_chosen_changes_nothing():

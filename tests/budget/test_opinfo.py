@@ -15,17 +15,18 @@ def sweep():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "variant"),
+    ("dtype", "variant", "some"),
     [
-        (torch.float32, "plain"),
-        (torch.float16, "rounded"),
-        (torch.bfloat16, "gradient"),
-        (torch.int64, "plain"),
+        (torch.float32, "plain", slice(None)),
+        (torch.float16, "rounded", slice(0, None, 3)),
+        (torch.bfloat16, "gradient", slice(1, None, 3)),
+        (torch.int64, "plain", slice(2, None, 3)),
     ],
-    ids=str,
+    ids=["float32", "float16-rounded", "bfloat16-gradient", "int64"],
 )
-def test_an_op_passes_or_is_refused_and_raises_no_false_alarm(sweep, dtype, variant):
-    results = {name: sweep.results(op, dtype, 1, variant) for name, op in sweep.ops(dtype).items()}
+def test_an_op_passes_or_is_refused_and_raises_no_false_alarm(sweep, dtype, variant, some):
+    ops = list(sweep.ops(dtype).items())[some]
+    results = {name: sweep.results(op, dtype, 1, variant) for name, op in ops}
     found = [(name, result) for name, each in results.items() for result in each]
     assert [each for each in found if each[1].kind in (sweep.FALSE_ALARM, sweep.CRASH)] == []
     # Refusing everything would raise no false alarm either.

@@ -142,6 +142,7 @@ def test_a_models_cache_is_passed_over(family):
     assert verdict.status == "fail"
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_cache_among_the_inputs_is_left_unchanged():
     llama = model()
     cache = llama(IDS[:, :5]).past_key_values
@@ -205,7 +206,7 @@ def failure(k, kind):
     """A result that is right under that option, then its reference and inputs."""
     x, weight = k.normal(32, 1024), k.normal(32, 1024)
     if kind == "variance":
-        x = 300 + x.float()
+        x = 20 + x.float()
         return one_pass_norm(x), lambda x: f.layer_norm(x, (1024,)), x
     if kind == "gelu":
         return ipu_gelu(x), lambda x: f.gelu(x, approximate="tanh"), x
@@ -224,13 +225,20 @@ def test_a_failure_names_the_option_under_which_it_passes(k, option):
 
 def test_options_that_are_needed_together_are_named_together(k):
     def reference(x, weight):
-        return f.linear(x, weight), f.layer_norm(300 + x.float(), (1024,))
+        return f.linear(x, weight), f.layer_norm(20 + x.float(), (1024,))
 
     x, weight = k.normal(2, 32, 1024)
-    actual = k.linear(x, weight, per_pass=16), one_pass_norm(300 + x.float())
+    actual = k.linear(x, weight, per_pass=16), one_pass_norm(20 + x.float())
     note = str(compare(actual, reference, x, weight)).splitlines()[-1]
     assert "partials='float16' (half partials) and variance='one_pass'" in note
     assert "stochastic" not in note
+
+
+def test_an_option_that_would_leave_no_verdict_is_named_as_such(k):
+    x = 300 + k.normal(32, 1024, dtype=torch.float32)
+    note = str(compare(one_pass_norm(x), f.layer_norm, x, (1024,))).splitlines()[-1]
+    assert "nothing fails with variance='one_pass'" in note
+    assert "inconclusive" in note
 
 
 def test_a_bug_gets_no_excuse(k):

@@ -20,7 +20,7 @@ from ipuverify._budget.shadows import each_once
 _RANKING = {"sort": -1, "topk": -1, "kthvalue": -1, "argmax": None, "argmin": None}
 # These do so only if they are given an axis.
 _RANKING_ALONG = ("max", "min", "median", "nanmedian")
-# Each further trace costs as much as the first. These try all turns of up to 7 rivals.
+# Each further trace costs as much as the first. These try all rotations of up to 6 rivals.
 _MOST_TURNS = 6
 
 
@@ -98,7 +98,9 @@ class Choices:
         places = indices.numpy().reshape(_with_length(shape, axis, indices.numel()))
         group = np.take_along_axis(rivals.group_sizes(), places, axis)
         if group.max() > 1:
-            self._unused[indices.untyped_storage()] = min(int(group.max()) - 1, _MOST_TURNS)
+            # torch breaks a tie in its own way, and then the unrotated order is another choice too.
+            others = int(group.max()) - 1 + rivals.have_ties()
+            self._unused[indices.untyped_storage()] = min(others, _MOST_TURNS)
 
         def take(part: Array) -> Array:
             return np.take_along_axis(part, places[(None,) * (part.ndim - places.ndim)], axis)
@@ -143,16 +145,19 @@ class _Rivals:
         """For each element, how many its group has."""
         return self._in_place(self._sizes)
 
+    def have_ties(self) -> bool:
+        tied = self._keys[..., 1:] == self._keys[..., :-1]
+        return bool((tied & (self._sizes[..., 1:] > 1)).any())
+
     def ranked(self, values: Array) -> Array:
         """For the element of each rank, the one of `values` that has this rank among them."""
         return self._in_place(np.sort(np.moveaxis(values, self._axis, -1), -1))
 
     def turned(self, turn: int) -> Array:
         """Keys that rank as the elements do, but with each group rotated."""
-        others = np.maximum(self._sizes - 1, 1)
-        # From a step of one forwards to a step of one backwards, evenly if there are too many.
-        spread = (turn - 1) * (others - 1) // (_MOST_TURNS - 1)
-        step = 1 + np.where(others > _MOST_TURNS, spread, (turn - 1) % others)
+        # A larger group goes evenly from a step of one forwards to a step of one backwards.
+        spread = 1 + (turn - 1) * (self._sizes - 2) // (_MOST_TURNS - 1)
+        step = np.where(self._sizes > _MOST_TURNS, spread, turn)
         rotated = self._first + (self._places - self._first + step) % self._sizes
         # Exact ties stay ties, for torch to break as it did before.
         tied = self._run_starts(self._keys[..., 1:] != self._keys[..., :-1])

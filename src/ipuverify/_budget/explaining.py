@@ -26,6 +26,7 @@ class _Change:
         return f"{spelt} ({self.words})"
 
 
+_Status = Callable[[Iterable[_Change]], VerdictStatus]
 _IPU = _Change({"arithmetic": "ipu"}, "the IPU's arithmetic")
 _CHANGES = (
     _Change({"partials": "float16"}, "half partials"),
@@ -43,7 +44,7 @@ def _sharded(count: int) -> _Change:
 def explain(
     verdict: Verdict, lowering: Lowering, verdict_under: Callable[[Lowering], Verdict]
 ) -> Verdict:
-    """A failure, with a note of the options under which it passes, if there are any.
+    """A failure, with a note of the options under which it is none, if there are any.
 
     A failure that no option explains costs one more call of `verdict_under`.
     """
@@ -62,33 +63,39 @@ def explain(
     changes = [each for each in _CHANGES if replace(lowering, **each.options) != lowering]
     if status([*changes, *shards[-1:]]) == VerdictStatus.FAIL:
         return verdict
-    alone = [each for each in changes if status([each]) == VerdictStatus.PASS]
+    note = _note(changes, shards, status)
+    return replace(verdict, _explanation=f"{note}; set that only if the implementation works so")
+
+
+def _note(changes: list[_Change], shards: list[_Change], status: _Status) -> str:
+    """Given that the result does not fail under all of `changes` and the most `shards`."""
+    alone = [each for each in changes if status([each]) != VerdictStatus.FAIL]
     if _IPU in alone:
         alone = [each for each in alone if "gelu" not in each.options]
-    alone += _fewest(shards, lambda each: status([each]))
-    if alone:
-        return _noted(verdict, " or with ".join(map(str, alone)))
-    # No one option does it, so drop those that are not needed from all of them together.
+    alone += _fewest(shards, [], status)
+    if passing := [each for each in alone if status([each]) == VerdictStatus.PASS]:
+        return "it passes with " + " or with ".join(map(str, passing))
+    needed = alone[:1] or _together(changes, shards, status)
+    options = " and ".join(map(str, needed))
+    if status(needed) == VerdictStatus.PASS:
+        return f"it passes with {options}"
+    return f"nothing fails with {options}, though the verdict is then {status(needed)}"
+
+
+def _together(changes: list[_Change], shards: list[_Change], status: _Status) -> list[_Change]:
+    """All the changes, less each that is not needed."""
     needed = [*changes, *shards[-1:]]
     for change in reversed(needed.copy()):
         others = [each for each in needed if each is not change]
         if status(others) != VerdictStatus.FAIL:
             needed = others
     if shards and shards[-1] in needed:
-        others = needed[:-1]
-        needed = others + (_fewest(shards, lambda each: status([*others, each])) or shards[-1:])
-    if status(needed) != VerdictStatus.PASS:
-        return verdict
-    return _noted(verdict, " and ".join(map(str, needed)))
+        return needed[:-1] + _fewest(shards, needed[:-1], status)
+    return needed
 
 
-def _fewest(shards: list[_Change], status: Callable[[_Change], VerdictStatus]) -> list[_Change]:
-    """The first that passes, if any does."""
-    if not shards or status(shards[-1]) == VerdictStatus.FAIL:
+def _fewest(shards: list[_Change], others: list[_Change], status: _Status) -> list[_Change]:
+    """The first under which nothing fails, if there is one."""
+    if not shards or status([*others, shards[-1]]) == VerdictStatus.FAIL:
         return []
-    return next(([each] for each in shards if status(each) == VerdictStatus.PASS), [])
-
-
-def _noted(verdict: Verdict, options: str) -> Verdict:
-    note = f"it passes with {options}; set that only if the implementation really works so"
-    return replace(verdict, _explanation=note)
+    return [next(each for each in shards if status([*others, each]) != VerdictStatus.FAIL)]
