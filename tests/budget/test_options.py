@@ -124,6 +124,14 @@ def test_a_graph_may_store_a_result_that_the_reference_widens(k):
     assert compare(x.half().softmax(-1), lambda x: x.float().softmax(-1), x, dtype="float16").ok
 
 
+def test_a_graphs_integers_stand_for_int64(k):
+    x = k.normal(8, 32)
+    actual = x.argmax(1).numpy().astype(np.uint32)
+    assert "dtype=" in str(compare(actual, torch.argmax, x, 1))
+    assert compare(actual, torch.argmax, x, 1, dtype="float16").ok
+    assert compare(actual + 1, torch.argmax, x, 1, dtype="float16").status == "fail"
+
+
 def test_an_input_that_the_graph_cannot_hold_is_refused():
     with pytest.raises(UsageError, match="holds 100000"):
         compare(torch.ones(1).half(), torch.tanh, torch.tensor([1e5]), dtype="float16")
@@ -239,6 +247,11 @@ def test_an_option_that_would_leave_no_verdict_is_named_as_such(k):
     note = str(compare(one_pass_norm(x), f.layer_norm, x, (1024,))).splitlines()[-1]
     assert "nothing fails with variance='one_pass'" in note
     assert "inconclusive" in note
+
+
+def test_a_reference_that_can_run_only_once_still_fails():
+    inputs = [torch.ones(4)]
+    assert compare(torch.ones(4), lambda: inputs.pop().exp()).status == "fail"
 
 
 def test_a_bug_gets_no_excuse(k):

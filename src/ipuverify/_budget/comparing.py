@@ -168,9 +168,9 @@ class _Comparison:
             paired = _paired(self.parts, named(budgets))
             return {name: _judge(self.parts[name], paired[name], options, limits) for name in names}
 
-        tracing = Tracing(
-            self.reference, self.inputs, options.lowering, limits, dtype=options.graph_dtype
-        )
+        # Tensors of its own, since a reference may reshape its inputs in place.
+        inputs, dtype = converted(self.inputs), options.graph_dtype
+        tracing = Tracing(self.reference, inputs, options.lowering, limits, dtype=dtype)
         verdicts = judged(tracing.budgets)
         # A result that agrees with torch's own choices has been judged in every element.
         if not tracing.guessed or all(verdicts.values()):

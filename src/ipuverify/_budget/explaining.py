@@ -61,9 +61,13 @@ def explain(
     most = max(_SHARDS_ALWAYS_TRIED, _MOST_ELEMENTS_OF_ALL_SHARDS // verdict.elements)
     shards = [_sharded(count) for count in _SHARD_COUNTS if lowering.most_shards < count <= most]
     changes = [each for each in _CHANGES if replace(lowering, **each.options) != lowering]
-    if status([*changes, *shards[-1:]]) == VerdictStatus.FAIL:
+    try:
+        if status([*changes, *shards[-1:]]) == VerdictStatus.FAIL:
+            return verdict
+        note = _note(changes, shards, status)
+    except Exception:
+        # The failure stands, though the reference cannot run twice or more shards do not fit.
         return verdict
-    note = _note(changes, shards, status)
     return replace(verdict, _explanation=f"{note}; set that only if the implementation works so")
 
 

@@ -78,6 +78,8 @@ FORMATS = {
 }
 DOUBLE, FLOAT, HALF = (FORMATS[dtype] for dtype in (torch.float64, torch.float32, torch.float16))
 FP8_DIGITS = 4
+# What a graph has in place of torch's int64.
+GRAPH_INTEGERS = (torch.int32, torch.uint32)
 # float64 tells all whole numbers apart up to here.
 LARGEST_COUNT = 2**53 - 1
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ipuverify._budget.formats import name_of
+from ipuverify._budget.formats import GRAPH_INTEGERS, name_of
 
 Shape = tuple[int, ...]
 
@@ -25,6 +25,8 @@ def shape_hint(actual: Shape, expected: Shape, replica_axis: int | None) -> str:
 
 
 def dtype_hint(actual: torch.dtype, expected: torch.dtype) -> str:
+    if actual in GRAPH_INTEGERS and expected == torch.int64:
+        return "to let a graph's integers stand for int64, pass its float dtype as dtype="
     if actual not in (torch.float16, torch.bfloat16, torch.float32):
         return ""
     if not expected.is_floating_point or actual.itemsize > expected.itemsize:

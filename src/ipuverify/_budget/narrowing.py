@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ipuverify._budget.calls import tensors_among
 from ipuverify._budget.following import Follower
-from ipuverify._budget.formats import name_of
+from ipuverify._budget.formats import casts_exactly, name_of
 from ipuverify._budget.torch_private import map_tensors
 from ipuverify._errors import UsageError
 
@@ -21,6 +21,7 @@ from ipuverify._errors import UsageError
 _MASKED = -1e9
 # These are about dtypes or shapes, so the operands that they bring together do not meet.
 _NO_MEETING = ("to", "type_as", "copy_", "view_as", "expand_as", "reshape_as", "grad", "backward")
+_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 def _is_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -79,7 +80,7 @@ class Narrowing:
         return self._parameters[id(tensor)][1]
 
     def _is_wide(self, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.dtype.itemsize > self._dtype.itemsize
+        return tensor.is_floating_point() and not casts_exactly(tensor.dtype, self._dtype)
 
     def _note_widened(self, tensors: Iterable[Tensor]) -> None:
         self._widened.update(each.untyped_storage() for each in tensors if self._is_wide(each))
@@ -87,8 +88,8 @@ class Narrowing:
     def _mixed(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str
     ) -> object:
-        writes = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-        target = args[0] if writes or (name.endswith("_") and not name.endswith("__")) else None
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        target = args[0] if in_place else kwargs.get("out")
 
         def tables(x: Tensor) -> Tensor:
             stays = x is target or not x.ndim or x.untyped_storage() in self._widened

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipuverify._budget.budget import Budget
 from ipuverify._errors import UsageError
 
 
@@ -19,7 +20,7 @@ def is_cache(value: object) -> bool:
 def _fields(value: object) -> Mapping[object, object] | None:
     if isinstance(value, Mapping):
         return value
-    if dataclasses.is_dataclass(value) and type(value).__module__.split(".")[0] != "ipuverify":
+    if dataclasses.is_dataclass(value) and not isinstance(value, Budget):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return None
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.budget import Budget
-from ipuverify._budget.formats import format_of, name_of
+from ipuverify._budget.formats import GRAPH_INTEGERS, format_of, name_of
 from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering, dtype_name
 from ipuverify._budget.nesting import converted
@@ -92,11 +92,14 @@ class Options:
         """Brings both to one dtype, if they differ only as `dtype=` allows.
 
         A graph may store a result that the reference widens, as it often does logits. And a test
-        may widen the graph's result, which loses nothing.
+        may widen the graph's result, which loses nothing. A graph has no int64.
         """
         dtype = self.graph_dtype
-        if dtype is None or actual.dtype == budget.dtype or not actual.is_floating_point():
+        if dtype is None or actual.dtype == budget.dtype:
             return actual, budget
+        if not actual.is_floating_point():
+            widens = budget.dtype == torch.int64 and actual.dtype in GRAPH_INTEGERS
+            return actual.to(torch.int64) if widens else actual, budget
         if actual.dtype == dtype and budget.dtype.is_floating_point:
             history = History()
             history.absorb(budget.history)

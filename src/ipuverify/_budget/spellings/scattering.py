@@ -65,11 +65,10 @@ def scatter_reduce(
 ) -> Tensor:
     if not index.numel():
         return x.clone()
-    if not isinstance(terms, Tensor):
-        terms = x.new_full(index.shape, terms)
-    index, terms = torch.atleast_1d(index, terms)
+    source = terms if isinstance(terms, Tensor) else x.new_full(index.shape, terms)
+    index, source = torch.atleast_1d(index, source)
     places = torch.atleast_1d(numbered(x)).gather(dim, index)
-    return combined_at(x, places, terms[tuple(map(slice, index.shape))], reduce, include_self)
+    return combined_at(x, places, source[tuple(map(slice, index.shape))], reduce, include_self)
 
 
 @spells("index_reduce")
