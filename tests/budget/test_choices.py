@@ -62,6 +62,15 @@ def test_either_side_of_a_tie_may_be_chosen(pair):
     assert sorted(compare(y, reference, x).status for y in results) == ["inconclusive", "pass"]
 
 
+def test_a_filter_may_keep_either_of_two_rivals():
+    def reference(x):
+        s = x * 3.1
+        return s.masked_fill(s < s.topk(2).values[:, -1:], -torch.inf).softmax(-1)
+
+    assert compare(reference(scores()), reference, scores()).ok
+    assert compare(reference(scores(nudge=1e-6)), reference, scores()).status == "inconclusive"
+
+
 def test_an_open_order_within_the_chosen_changes_nothing():
     def reference(x):
         weights, experts = (x * 3.1).softmax(-1).topk(3)

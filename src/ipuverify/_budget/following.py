@@ -38,6 +38,8 @@ _PICKS = frozenset(
     """fill zero sort topk median nanmedian kthvalue mode aminmax cummax cummin _unique2 unique_dim
     unique_consecutive repeat_interleave histc""".split()
 )
+# Masks are -10,000, which is this in bfloat16, or lower.
+_FAR_OUT = 9984
 # These give floats, and are too slow in 16 bits to be run only to find that out.
 _SLOW = ("convolution", "convolution_backward")
 
@@ -154,6 +156,10 @@ class Follower(Interceptor):
         self.choices.use(call.operands)
         for tensor in _needed_exactly(call):
             self.settle(tensor)
+        if name in ("where", "masked_fill"):
+            masks = [x for x in call.operands if x.dtype == torch.bool and self._is_rounded(x)]
+            for mask in masks if masks and _masks_out(call) else ():
+                self.settle(mask)
         sources = call.operands[1:] if name in _OVERWRITING else call.operands
         history, rounded = History(), False
         for tensor in filter(self._is_rounded, sources):
@@ -246,6 +252,12 @@ def _needed_exactly(call: Call) -> list[Tensor]:
     on_bits = name.startswith("bitwise") and any(each.dtype != torch.bool for each in operands)
     jumps = on_bits or call.kwargs.get("rounding_mode") or ranks(call)
     return [] if name in _CASTS or (name in RULES and not jumps) else list(operands)
+
+
+def _masks_out(call: Call) -> bool:
+    """Whether one side of a selection is so far out that "either side" would allow anything."""
+    sides = (torch.as_tensor(each).double() for each in call.args)
+    return any(not (each.abs() < _FAR_OUT).all() for each in sides)
 
 
 def _cannot_round(call: Call) -> bool:
