@@ -17,14 +17,13 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 # One thread on each side, but in the process that `measure_threads` starts. This has to precede
 # the import of numpy and torch.
-for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-    if os.environ.get("SPEED_DEFAULT_THREADS"):
-        os.environ.pop(variable, None)
-    else:
-        os.environ[variable] = "1"
+os.environ.update(
+    {} if "DEFAULT_THREADS" in os.environ else {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+)
 
 import torch
 
@@ -89,9 +88,9 @@ def measure_compare():
 
 def measure_threads():
     """By the wall clock, so this one needs an idle machine."""
-    os.environ["SPEED_DEFAULT_THREADS"] = "1"
-    seconds = in_a_fresh_process(time_mlp, time.perf_counter)
-    del os.environ["SPEED_DEFAULT_THREADS"]
+    with mock.patch.dict(os.environ, DEFAULT_THREADS="1"):
+        del os.environ["OMP_NUM_THREADS"], os.environ["OPENBLAS_NUM_THREADS"]
+        seconds = in_a_fresh_process(time_mlp, time.perf_counter)
     yield ratio("the same with the default threads", *seconds, 2)
 
 

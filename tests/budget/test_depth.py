@@ -12,6 +12,7 @@ STEPS = {
     "rms_norm": lambda x, w: rms_norm(x, x.shape[-1:]),
     "layer_norm": lambda x, w: layer_norm(x, x.shape[-1:]),
     "normalize": lambda x, w: normalize(x, dim=-1),
+    "no_sum": lambda x, w: x / (x * x + 0.01).sqrt(),
     "post_norm": lambda x, w: layer_norm(x + (x @ w).tanh() * 0.3, x.shape[-1:]),
     "softmax": lambda x, w: (x * 40).softmax(-1),
 }

@@ -85,6 +85,7 @@ class Arithmetic(Rounding):
 
     def mul(self, a: Operand, b: Operand) -> Estimate:
         a, b = self.operand(a), self.operand(b)
+        self.note_product(a, b)
         mantissas = [np.abs(np.frexp(x.value.flat[:: 1 + x.size // _LOOK])[0]) for x in (a, b)]
         leans = any(factor_near_a_power_of_two(self.format, each) for each in mantissas)
         shrinkage = sum(factor_just_below_one(self.format, each) or 0 for each in mantissas)
@@ -104,6 +105,7 @@ class Arithmetic(Rounding):
             error = greatest(inverse.bound, sloped(self.operand(b), inverse.value**2, 0).bound)
             return self.mul(a, Estimate(inverse.value, bound=error))
         a, inverse = self.operand(a), self.through_pole(np.reciprocal, b)
+        self.note_product(a, b)
         out = linear(a.value / b.value, (inverse.value, a), (a.value, inverse))
         return self.round(self.disturbed(out, stored_reciprocal(self, a, inverse), inverse.value))
 

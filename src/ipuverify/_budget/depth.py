@@ -3,7 +3,7 @@
 The variance adds errors as if they were independent, and the bound as if they all had one sign.
 Neither sees a norm or a softmax cancel an error, so with each layer they grow by a factor that the
 true error does not. The draws keep their signs through every op, and do follow the truth. So once
-a few sums lie behind a value:
+a few sums or products lie behind a value:
 
 - each systematic error becomes part of the draws;
 - the variance is held to what the draws show. It then only says how a row's error is spread over
@@ -19,6 +19,8 @@ from ipuverify._budget.formats import Array
 # Through this many sums in series, which is a norm and an MLP or one attention, the variance and
 # the bound stay near the truth, and are steadier than a few draws.
 SHALLOW_SUMS = 4
+# The same for an iteration that has no sum, such as Newton's.
+SHALLOW_PRODUCTS = 8
 # The variance is lowered only as far as the draws show with this many standard deviations of
 # confidence. The checks' own limits come on top.
 _CONFIDENCE = 3.5

@@ -18,6 +18,16 @@ class Peak(NamedTuple):
         return self.size / self.format.largest if self.size < float("inf") else 0.0
 
 
+class Depth(NamedTuple):
+    """How many ops in series could have cancelled an error."""
+
+    sums: int = 0  # matmuls and reductions
+    products: int = 0  # products and quotients of two rounded operands
+
+    def deepest(self, other: "Depth") -> "Depth":
+        return Depth(max(self.sums, other.sums), max(self.products, other.products))
+
+
 @dataclass
 class History:
     unit: float = 0.0  # the coarsest unit roundoff, halved for a rounding that cannot lean
@@ -25,7 +35,7 @@ class History:
     half_low: float = 0.0  # the same among negative numbers that may yet prove to be a mask
     overflow: Peak | None = None  # the worst, for a message: the estimate says whom it reaches
     reduction: int = 0  # the length of the longest sum
-    sums: int = 0  # how many ops with a sum follow one another
+    depth: Depth = Depth()  # noqa: RUF009 - it is immutable
     deep: bool = False  # whether the draws have overruled the variance: see `depth`
     worst_case: bool = False  # whether repeated operands called for a worst-case bound
     cast: Format | None = None  # the format of a cast of exact data
@@ -38,7 +48,7 @@ class History:
         if other.overflow:
             self.note_overflow(other.overflow)
         self.reduction = max(self.reduction, other.reduction)
-        self.sums = max(self.sums, other.sums)
+        self.depth = self.depth.deepest(other.depth)
         self.deep |= other.deep
         self.worst_case |= other.worst_case
         self.computed |= other.computed or len({self.cast, other.cast} - {None}) > 1

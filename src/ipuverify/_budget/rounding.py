@@ -10,7 +10,7 @@ from ipuverify._budget.allowance import allowance
 from ipuverify._budget.blocks import by_rows
 from ipuverify._budget.estimate import REACH, Estimate, draws_to_keep, total, unless_zero
 from ipuverify._budget.formats import FLOAT, HALF, Array, Format
-from ipuverify._budget.history import History, Peak
+from ipuverify._budget.history import Depth, History, Peak
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.tolerances import Limits
 
@@ -26,6 +26,7 @@ _FEWEST_FOR_A_PATTERN = 8
 _LOOK = 61
 # A value this close to the largest number can be carried past it by its own error.
 _NEARLY = 0.97
+_FROM_HISTORY = Depth()
 
 
 class Addend(NamedTuple):
@@ -43,14 +44,14 @@ class Rounding:
     lowering: Lowering
     limits: Limits
     history: History
-    # How many sums lay behind the op's operands. It is taken from `history`.
-    sums: int = -1
+    # That of the op's operands. It is taken from `history`, which the op then moves on.
+    depth: Depth = _FROM_HISTORY
     # How many draws each result gets, while a tensor is worked on in blocks.
     draws: int = 0
 
     def __post_init__(self) -> None:
-        if self.sums < 0:
-            object.__setattr__(self, "sums", self.history.sums)
+        if self.depth is _FROM_HISTORY:
+            object.__setattr__(self, "depth", self.history.depth)
 
     def to(self, format: Format) -> Self:
         return replace(self, format=format)
@@ -66,7 +67,9 @@ class Rounding:
 
     @property
     def deep(self) -> bool:
-        return self.sums >= depth.SHALLOW_SUMS
+        return (
+            self.depth.sums >= depth.SHALLOW_SUMS or self.depth.products >= depth.SHALLOW_PRODUCTS
+        )
 
     @property
     def _per_ulp(self) -> float:
@@ -112,9 +115,13 @@ class Rounding:
     def note_sum(self, length: int) -> None:
         history = self.history
         history.reduction = max(history.reduction, length)
-        history.sums = max(history.sums, self.sums + 1)
+        history.depth = history.depth.deepest(Depth(sums=self.depth.sums + 1))
         # What is added up was no mask.
         history.half_peak, history.half_low = max(history.half_peak, history.half_low), 0.0
+
+    def note_product(self, a: Estimate, b: Estimate) -> None:
+        if a.variance is not None and b.variance is not None:
+            self.history.depth = self.history.depth.deepest(Depth(products=self.depth.products + 1))
 
     def operand(self, x: Estimate | float) -> Estimate:
         if isinstance(x, Estimate):
