@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic, stepped
 from ipuverify._budget.calls import Call, tensors_among
 from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FLOAT, HALF, casts_exactly
+from ipuverify._budget.formats import FLOAT, HALF, Array, casts_exactly
 from ipuverify._budget.history import History
 from ipuverify._budget.rules import EXACT, RULES
 from ipuverify._budget.rules.reductions import CONTRACTIONS
@@ -99,7 +100,7 @@ def _operand(
         return tensor.item()
     if _is_cast_first(call, tensor, dtype):
         return ar.round(x)
-    return _maybe_flushed(tensor, x, ar) if x.exact and rounds else x
+    return x.loosened(flushed_operand(ar, tensor)) if x.exact and rounds else x
 
 
 def _is_cast_first(call: Call, tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -109,15 +110,19 @@ def _is_cast_first(call: Call, tensor: Tensor, dtype: torch.dtype) -> bool:
     return not tensor.is_floating_point() or call.kwargs.get("dtype") is not None
 
 
-def _maybe_flushed(tensor: Tensor, x: Estimate, ar: Arithmetic) -> Estimate:
-    """An IPU reads a float32 subnormal as zero, so each may be off by the smallest normal."""
+@allowance
+def flushed_operand(ar: Arithmetic, tensor: Tensor) -> Array | None:
+    """bound = the smallest normal number, for each subnormal of a float32 operand
+
+    An IPU reads it as zero.
+    """
     if tensor.dtype != torch.float32 or ar.lowering.arithmetic != "ipu":
-        return x
+        return None
     if tensor.numel() > _MOST_SEARCHED:
-        return x
-    size = np.abs(x.value)
+        return None
+    size = np.abs(tensor.numpy(force=True))
     subnormal = (size > 0) & (size < FLOAT.smallest_normal)
-    return x.loosened(FLOAT.smallest_normal * subnormal) if subnormal.any() else x
+    return FLOAT.smallest_normal * subnormal if subnormal.any() else None
 
 
 def _require_matching(call: Call) -> None:

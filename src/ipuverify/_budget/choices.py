@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.calls import Call, tensors_among
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import Array, as_float64
@@ -107,11 +108,18 @@ class Choices:
 
         values = Estimate.merged(take, flat)
         if group.max() > 1:
-            # The k-th value lies between the k-th of the lowest and the k-th of the highest.
             least, most = (np.take_along_axis(rivals.ranked(e), places, axis) for e in (low, high))
-            slack = np.fmax(most - values.value, values.value - least)
-            values = values.loosened(np.where(group > 1, slack, 0))
+            values = values.loosened(rivals_trade_places(values.value, least, most, group > 1))
         return indices, values.reshaped(tuple(indices.shape))
+
+
+@allowance
+def rivals_trade_places(value: Array, least: Array, most: Array, has_rivals: Array) -> Array:
+    """bound = as far as the k-th of the elements' lowest values, or the k-th of their highest
+
+    The k-th in an order may be any of its rivals, which brings its own error.
+    """
+    return np.where(has_rivals, np.fmax(most - value, value - least), 0)
 
 
 def _functional(call: Call, keys: Tensor) -> object:

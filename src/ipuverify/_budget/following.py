@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget import movement, spellings
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.applying import apply_rule, cast_to
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.calls import Call, NoRule, tensors_among
@@ -215,9 +216,8 @@ class Follower(Interceptor):
         # Some of torch's spellings lead back to the op itself.
         if spelling is None or call.op in self.spelling:
             raise NotImplementedError
-        # torch's spellings work in float32, but a kernel may store each of their steps.
-        formats = [format_of(call.operands[0].dtype).unbounded, self.narrowest]
-        narrowest = min(filter(None, formats), key=lambda each: each.digits)
+        formats = filter(None, [stored_steps(call), self.narrowest])
+        narrowest = min(formats, key=lambda each: each.digits, default=None)
         try:
             with self.inside((*self.spelling, call.op), narrowest), self:
                 out = spelling(*call.args, **call.options)
@@ -226,6 +226,15 @@ class Follower(Interceptor):
                 return _stored_in(call.targets, out) if call.targets else out
         except NoRule:
             raise NotImplementedError from None
+
+
+@allowance
+def stored_steps(call: Call) -> Format:
+    """Each step of a spelt-out op rounds to the precision of the op's first operand
+
+    torch's spellings work in float32, but a kernel may store each of their steps.
+    """
+    return format_of(call.operands[0].dtype).unbounded
 
 
 def _stored_in(targets: tuple[Tensor, ...], out: object) -> Tensor | tuple[Tensor, ...]:

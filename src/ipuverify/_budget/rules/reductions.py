@@ -174,7 +174,7 @@ def norm(
 ) -> Estimate:
     sizes, back = along(through(np.abs, x), dim, keepdim)
     if math.isinf(ord):
-        return back(extreme(sizes, int(np.sign(ord)))[0])
+        return back(extreme(sizes, int(np.sign(ord))))
     if ord == 0:
         raise NotImplementedError
     loose = ar.to(ar.format.unbounded)

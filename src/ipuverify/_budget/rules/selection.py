@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic, stepped, through
 from ipuverify._budget.estimate import Estimate, linear
 from ipuverify._budget.formats import FP8_DIGITS, Array, Format
@@ -19,9 +20,6 @@ Function = Callable[..., Array]
 
 # A jump is taken to be within reach at this many standard deviations, as in `stepped`.
 _JUMP_SIGMAS = 8
-# A ReLU's output has lost the error of the inputs that came out as zero, and those just above
-# zero have lost some of theirs. So their inputs are taken to reach this much further.
-_AFTER_RELU_SIGMAS = 48
 
 
 def _stored(ar: Arithmetic, x: Operand) -> Estimate:
@@ -139,11 +137,19 @@ def hardtanh(ar: Arithmetic, x: Estimate, low: float = -1, high: float = 1) -> E
 @rule("where", exact=True)
 def where(ar: Arithmetic, condition: Estimate, a: Operand, b: Operand) -> Estimate:
     a, b = _stored(ar, a), _stored(ar, b)
-    out = Estimate.select(condition.value != 0, a, b)
+    return Estimate.select(condition.value != 0, a, b).loosened(either_side(condition, a, b))
+
+
+@allowance
+def either_side(condition: Estimate, a: Estimate, b: Estimate) -> Array | None:
+    """bound = |a - b| + the reach of both, where rounding can change the condition
+
+    An implementation may then take the other side.
+    """
     if condition.exact:
-        return out
+        return None
     gap = np.where(a.value == b.value, 0, np.abs(a.value - b.value)) + a.reach() + b.reach()
-    return out.loosened(np.where(condition.reach() > 0, np.where(np.isnan(gap), np.inf, gap), 0))
+    return np.where(condition.reach() > 0, np.where(np.isnan(gap), np.inf, gap), 0)
 
 
 @rule("masked_fill", exact=True)
@@ -154,26 +160,30 @@ def masked_fill(ar: Arithmetic, x: Estimate, mask: Estimate, value: Operand) -> 
 @rule("threshold_backward", exact=True)
 def threshold_backward(ar: Arithmetic, grad: Estimate, x: Estimate, threshold: float) -> Estimate:
     """A ReLU's output does not show how close to zero its input came, but its error does."""
-    sigmas = _AFTER_RELU_SIGMAS if x.value.min(initial=0) >= 0 else _JUMP_SIGMAS
-    near = np.abs(x.value - threshold) < x.reach(sigmas)
+    near = np.abs(x.value - threshold) < x.reach(_JUMP_SIGMAS)
     return where(ar, _either(x.value > threshold, near), grad, 0)
 
 
-def extreme(x: Estimate, sign: int = 1) -> tuple[Estimate, Estimate]:
-    """The largest element along the last axis, or the smallest for a `sign` of -1, and where."""
+def extreme(x: Estimate, sign: int = 1) -> Estimate:
+    """The largest element along the last axis, or the smallest for a `sign` of -1."""
     index = np.argmax(sign * x.value, -1, keepdims=True)
     out = x.moved(
         lambda part: np.take_along_axis(part, index[(None,) * (part.ndim - index.ndim)], -1)
     )
-    place = Estimate(index.astype(np.float64))
-    if x.exact:
-        return out, place
-    low, high = x.span()
-    beyond = high - out.value if sign > 0 else out.value - low
+    return out if x.exact else out.loosened(rival_wins(x, index, sign))
+
+
+@allowance
+def rival_wins(x: Estimate, index: Array, sign: int) -> Array | None:
+    """bound = how far the furthest other element can reach beyond the one at `index`
+
+    A rival within reach may win, and then brings its own error.
+    """
+    best, (low, high) = np.take_along_axis(x.value, index, -1), x.span()
+    beyond = high - best if sign > 0 else best - low
     np.put_along_axis(beyond, index, -np.inf, -1)
-    # A rival within reach may win. It then brings its own error, and can only go one way.
-    rival = np.fmax(np.fmax.reduce(beyond, -1, keepdims=True), 0)
-    return out.loosened(rival if rival.any() else None), place
+    furthest = np.fmax(np.fmax.reduce(beyond, -1, keepdims=True), 0)
+    return furthest if furthest.any() else None
 
 
 def _extremes(
@@ -187,7 +197,7 @@ def _extremes(
     if isinstance(dim, Estimate):
         return through(np.maximum if sign > 0 else np.minimum, x, dim)
     merged, back = along(x, dim, keepdim)
-    return back(extreme(merged, sign)[0])
+    return back(extreme(merged, sign))
 
 
 rule("max", "amax", exact=True)(partial(_extremes, 1))
