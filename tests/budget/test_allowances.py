@@ -561,3 +561,51 @@ def few_draws(k):
     """
     shared = np.array([0.3, -0.3, 0.3, -0.3, 3])[:, None]
     return deep(np.random.default_rng(0).normal(size=(5, 4000)) + 0.1 * shared)
+
+
+# The tracer
+
+
+@witness
+def flushed_operand(k):
+    x = k.normal(16, 16, dtype=F32)
+    x[3, 5] = 1e-39
+    return judged(flushed(x) * 2.0**100, lambda x: x * 2.0**100, x, arithmetic="ipu")
+
+
+@witness
+def stored_steps(k):
+    x, y = k.normal(4096), 1 + k.uniform(4096, scale=9)
+    return judged(x * y.log(), torch.xlogy, x, y)
+
+
+def coarse(x):
+    """The same, but stored to the nearest 2 on the way."""
+    return x + 2048 - 2048
+
+
+@witness
+def either_side(k):
+    def step(x):
+        return torch.where(coarse(x) > 100.5, x + 8, x)
+
+    x = 50 + k.uniform(512, scale=100)
+    return judged(step(x), step, x)
+
+
+def rivals(x):
+    """The second is larger, unless the first's error says otherwise."""
+    return torch.stack([coarse(x), x + 0.125])
+
+
+@witness
+def rival_wins(k):
+    x = 100 + k.uniform(64, scale=20)
+    return judged(rivals(x).amax(0), lambda x: rivals(x).amax(0), x)
+
+
+@witness
+def rivals_trade_places(k):
+    x = 100.5 + 2 * torch.arange(10).half()
+    actual = torch.stack([coarse(x + 1) - 1, x + 0.125]).sort(0).values
+    return judged(actual, lambda x: rivals(x).sort(0).values, x)

@@ -1,7 +1,8 @@
 """Choices that rounding can change: a top-k, an order, a bucket, a mask that is used as an index.
 
-A trace goes on with the choice that torch makes on the tensors at hand, as if it were exact. To learn what
-depends on that guess, the reference is traced again with each open choice made another way.
+A trace goes on with the choice that torch makes on the tensors at hand, as if it were exact. To
+learn what depends on that guess, the reference is traced again with each open choice made another
+way.
 """
 
 import weakref
