@@ -30,6 +30,15 @@ class Axis(NamedTuple):
     stride: int
 
 
+class Samples(NamedTuple):
+    """Offsets from a block's start on each side. The `short` blocks have those in `present`."""
+
+    ours: Array
+    theirs: Array
+    short: Array
+    present: Array
+
+
 @dataclass(frozen=True)
 class Grid:
     """One side of a cut: the axes along which a block extends, and the others."""
@@ -97,15 +106,15 @@ class Cut:
         return np.minimum(np.array(self.block, np.int64), lengths - starts // strides % lengths)
 
     @functools.cached_property
-    def samples(self) -> tuple[Array, Array]:
-        """Offsets from a block's start on each side, of elements that every block has."""
-        common = tuple(self.extents.min(0))
-        size = math.prod(common)
+    def samples(self) -> Samples:
+        size = math.prod(self.block)
         chosen = np.arange(size)
         if size > _SAMPLED:
             chosen = np.sort(np.random.default_rng(0).choice(size, _SAMPLED, replace=False))
-        index = np.array(np.unravel_index(chosen, common))
-        return np.array(self.reference.strides) @ index, np.array(self.program.strides) @ index
+        index = np.array(np.unravel_index(chosen, self.block))
+        ours, theirs = (np.array(side.strides) @ index for side in (self.reference, self.program))
+        short = np.flatnonzero((self.extents != self.block).any(1))
+        return Samples(ours, theirs, short, (index < self.extents[short, :, None]).all(1))
 
 
 def offsets(axes: list[Axis]) -> Array:

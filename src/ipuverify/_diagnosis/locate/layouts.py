@@ -124,7 +124,7 @@ def find_layout(
     for cut in (likeliest, *(each for each in options if each is not likeliest)):
         if cut is None or cut.comparisons * len(theirs) > _MOST_COMPARISONS:
             continue
-        if math.prod(cut.block) < DISTINCTIVE and len(cut.program_starts) > DISTINCTIVE:
+        if _is_coincidence(cut, room):
             continue
         layout = _fit(cut, ours, theirs)
         if layout and (best is None or _rank(layout) > _rank(best)):
@@ -135,14 +135,24 @@ def find_layout(
     return best
 
 
+def _is_coincidence(cut: Cut, room: float) -> bool:
+    """A few numbers turn up somewhere in any tensor that is much larger."""
+    size = math.prod(cut.block)
+    if size < DISTINCTIVE:
+        return room < 1 / 2 or len(cut.program_starts) > DISTINCTIVE
+    return size < 2 * _PATTERN and room < 1 / _PATTERN
+
+
 def _rank(layout: Layout) -> tuple[float, float]:
     # A fine cut has more freedom, so it must do clearly better.
     return layout.share, -layout.unlikeness * (4 if layout.cut.fine else 1)
 
 
 def _fit(cut: Cut, ours: Array, theirs: dict[Holder, Array]) -> Layout | None:
-    a = _features(ours[cut.reference_starts[:, None] + cut.samples[0]])
-    places = cut.program_starts[:, None] + cut.samples[1]
+    samples = cut.samples
+    a = _features(ours.take(cut.reference_starts[:, None] + samples.ours, mode="clip"))
+    a[samples.short] *= samples.present
+    places = cut.program_starts[:, None] + samples.theirs
     b = _features(np.concatenate([flat[places] for flat in theirs.values()]))
     limit = min(_FINE if cut.fine else _LOOSE, _by_chance(a.shape[1], len(a) * len(b)))
     close = _FINE / 2 if cut.comparisons <= DISTINCTIVE else ALIKE

@@ -25,6 +25,8 @@ GROSS = 0.25
 # A table that was worked out in float32 is off by this share of its largest entry: a rotary angle
 # at position 2048 has an error of 2^-13.
 _TABLE_ERROR = 2.0**-13
+# How many subnormal results an op may store on its way: a softmax's gradient sums a row of them.
+_INNER_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -169,14 +171,21 @@ def _share(verdict: Verdict) -> float:
     return verdict.checks.get("element", math.inf) / (8 * verdict.checks["bias"])
 
 
-def blurred(budget: Budget, format: Format, limits: Limits, steps: int) -> Budget:
-    """With `steps` more roundings to `format`."""
+def blurred(budget: Budget, format: Format, limits: Limits, steps: int, top: float = np.inf) -> Budget:
+    """With `steps` more roundings to `format`, each of a number that is no larger than `top`."""
     history = replace(budget.history, computed=True, unit=max(budget.history.unit, format.unit))
     arithmetic = Arithmetic(format, budget.lowering, limits, history)
     value = budget.estimate.value
-    size = np.where(np.isfinite(value), np.abs(value), 0)
+    size = np.where(np.isfinite(value), np.minimum(np.abs(value), top), 0)
     estimate = arithmetic.disturbed(budget.estimate, steps * arithmetic.rounding(size) * (size > 0))
     return replace(budget, estimate=estimate, history=history)
+
+
+def with_underflow(budget: Budget, format: Format, limits: Limits) -> Budget:
+    """A step that is run again with fewer bits keeps its range, but the program's op does not."""
+    if budget.history.cast and not budget.history.computed:
+        return budget
+    return blurred(budget, format, limits, _INNER_STEPS, top=format.smallest_normal)
 
 
 def as_stored(budget: Budget, tensor: CapturedTensor, limits: Limits) -> Budget:

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus
-from ipuverify._budget.formats import Array
+from ipuverify._budget.formats import FORMATS, Array
 from ipuverify._budget.observing import Trace
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.cuts import Cut
-from ipuverify._diagnosis.locate.layouts import ALIKE, Layout, find_layout
+from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED, Layout, find_layout
 from ipuverify._diagnosis.locate.nodes import Node, Partners
 from ipuverify._diagnosis.locate.pairs import (
     GROSS,
@@ -27,6 +27,7 @@ from ipuverify._diagnosis.locate.pairs import (
     nearest_scale,
     round_scale,
     with_own_gelu,
+    with_underflow,
 )
 from ipuverify._diagnosis.locate.program import Program, is_stored, magnitudes_of
 from ipuverify._diagnosis.symptoms import FEW, describe_error
@@ -42,7 +43,7 @@ class Family(NamedTuple):
 # How many of the program's ops may lie between two pairs: a norm that is spelt out has nine. In a
 # dump, which has no dataflow, other branches' tensors lie between them too.
 _DEPTH, _DUMP_DEPTH = 10, 16
-# A partner is likely within this many ops, beyond as many as the reference has left unpaired.
+# A partner is likely within this many ops, or a few more if the reference has left some unpaired.
 _NEAR = 3
 # A site is not looked at again for an op that it has twice had nothing to do with.
 _STRIKES = 2
@@ -100,23 +101,29 @@ class Search:
     def families(self, node: Node) -> Iterator[Family]:
         """The likeliest first."""
         program = self.program
-        pairs = (pair for each in node.upstream for pair in each.partners.anchors)
-        nearest = [tensor for pair in pairs for tensor in pair.layout.tensors]
-        flowing = any(not is_stored(tensor) for tensor in nearest)
-        starts = [twin for tensor in nearest for twin in (tensor, *program.twins(tensor))]
-        if not flowing:
-            starts += self.latest if node.is_leaf and self.latest else program.inputs
+        flowing = [each for each in node.upstream if not is_stored(_held(each)[0])]
         tables = [] if flowing and not node.is_leaf else program.tables(self.latest)
-        if not flowing:
+        if flowing:
+            starts = _held(flowing[0])
+        else:
             yield from (Family([t]) for t in tables if t.origin.role is TensorRole.CONSTANT)
-        if not program.has_dataflow:
-            starts = [*starts[:1], *self.latest] or program.tensors[:1]
-            yield Family([starts[-1]])
-        levels = program.after(starts, _DEPTH if program.has_dataflow else _DUMP_DEPTH)
+            starts = [tensor for each in node.upstream for tensor in _held(each)]
+            starts += self.latest if node.is_leaf and self.latest else program.inputs
+        if program.has_dataflow:
+            # A partner comes after each of the pairs before it, so the latest one leads there.
+            # The others' own users are tried too, as that one may have led nowhere.
+            starts += [twin for tensor in starts for twin in program.twins(tensor)]
+            others = (tensor for each in flowing[1:] for tensor in _held(each))
+            levels = [*program.after(starts, _DEPTH), *program.after(others, 1)]
+        else:
+            starts = [*starts[:1], *self.latest] or [program.tensors[0]]
+            levels = [starts[-1:], *program.after(starts, _DUMP_DEPTH)]
+        near = (_NEAR + min(node.gap, _NEAR - 1)) * (1 if program.has_dataflow else 2)
         for depth, level in enumerate(levels):
+            likely = depth < near or level is levels[-1]
             if node.is_leaf and program.has_dataflow:
                 level = [stored for each in level for stored in program.stored_for(each)]
-            yield from self.grouped(level, likely=depth < _NEAR + node.gap)
+            yield from self.grouped(level, likely)
         yield from (Family([table], likely=False) for table in tables)
 
     def grouped(self, tensors: Iterable[CapturedTensor], likely: bool = True) -> Iterator[Family]:
@@ -125,6 +132,10 @@ class Search:
             alone = not self.program.has_dataflow or is_stored(tensor)
             families[tensor if alone else self.program.site(tensor)].append(tensor)
         return (Family(each, likely) for each in families.values())
+
+
+def _held(node: Node) -> list[CapturedTensor]:
+    return [tensor for pair in node.partners.anchors for tensor in pair.layout.tensors]
 
 
 class _Attempt:
@@ -167,6 +178,8 @@ class _Attempt:
         return {1.0} if self.strict or self.node.is_leaf else {1.0, *inherited}
 
     def run(self, families: Iterable[Family] | None) -> Partners:
+        if not self.node.upstream and not self.strict and self._is_a_mask():
+            return Partners()
         tried: set[CapturedTensor] = set()
         enough = 1.0 if self.strict else self.search.shares.get(self.node.place.site, 1.0)
         for family in self._candidates() if families is None else families:
@@ -176,6 +189,12 @@ class _Attempt:
                 if self._covered is not None and self._covered.mean() >= enough:
                     return Partners(tuple(self.passing), searched=tuple(self.searched))
         return self._with_best_doubt()
+
+    def _is_a_mask(self) -> bool:
+        """Or all zeros. Either is found in many places, and is judged where it is applied."""
+        if self.values.size > _SMALL:
+            return False
+        return bool(((self.values == 0) | (self.values <= MASKED)).all())
 
     def _candidates(self) -> Iterator[Family]:
         search, site = self.search, self.node.place.site
@@ -308,4 +327,4 @@ class _Attempt:
         budget = trace.budget(self.tensor)
         for restore in reversed(restores):
             restore()
-        return budget
+        return with_underflow(budget, FORMATS[dtype], self.search.limits(dtype))
