@@ -1,0 +1,1 @@
+"""`ipuverify locate`: where a captured program leaves its reference."""

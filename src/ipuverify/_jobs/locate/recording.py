@@ -1,0 +1,111 @@
+"""A located answer as entries of a record: one case, and a section with plots along the model."""
+
+import math
+from collections.abc import Callable
+
+import ipuverify
+from ipuverify._budget import BUDGETS_VERSION
+from ipuverify._diagnosis.locate import Kind, Located, Paired
+from ipuverify._diagnosis.locate.answer import shortened
+from ipuverify._record.attempt import figures_of
+from ipuverify._record.entries import (
+    LARGEST_FIGURE,
+    CaseEntry,
+    CaseStatus,
+    Chart,
+    Entry,
+    RowEntry,
+    Section,
+    Table,
+    TargetEntry,
+)
+from ipuverify._spec.names import OWN_FRONTEND, UNKNOWN_TARGET
+from ipuverify._words import percent
+
+_ALONG = "pairs, in the reference's order"
+_FULLEST = 10
+
+
+def entries(found: Located, name: str) -> list[Entry]:
+    """`name` is that of the capture or the dump."""
+    options = found.options
+    target = "emulator" if found.emulated else UNKNOWN_TARGET
+    dtype = options.dtype or "float32"
+    row = {"op": "locate", "frontend": OWN_FRONTEND, "dtype": dtype, "partials": options.partials}
+    summary, *details = str(found).splitlines()
+    return [
+        TargetEntry(
+            target=target,
+            engine="CPU emulator" if found.emulated else "tensors dumped elsewhere",
+            emulated=found.emulated,
+            versions={"ipuverify": ipuverify.__version__},
+        ),
+        RowEntry(**row, target=target, limits=options.limits().as_dict(), budgets=BUDGETS_VERSION),
+        CaseEntry(
+            **row,  # type: ignore[arg-type]
+            target=target,
+            test="locate",
+            id=name,
+            part="program",
+            rounding=options.rounding,
+            replicas=found.replicas,
+            status=CaseStatus(found.status),
+            message=None if found.ok else summary,
+            diagnosis=None if found.ok else [line.strip() for line in details],
+            comparisons=len(found.pairs),
+            figures=figures_of(found.worst),
+        ),
+        section(found),
+    ]
+
+
+def section(found: Located) -> Section:
+    ops = [pair for pair in found.pairs if pair.kind in (Kind.OP, Kind.TENSOR)]
+    marks = [float(i) for i, pair in enumerate(ops) if not pair.verdict.ok]
+
+    def chart(
+        caption: str, y_label: str, figure: Callable[[Paired], float | None], limit: float | None
+    ) -> Chart:
+        values = ((float(i), figure(pair)) for i, pair in enumerate(ops))
+        points = [(x, y) for x, y in values if y and math.isfinite(y) and y < LARGEST_FIGURE]
+        return Chart(
+            caption=caption,
+            x_label=_ALONG,
+            y_label=y_label,
+            series={y_label: points} if points else {},
+            logarithmic=True,
+            limit=limit,
+            marks=marks,
+        )
+
+    charts = [
+        chart("Each op's error against its budget", "budget used", lambda p: p.verdict.used, 1),
+        chart("The error that each op adds", "relative RMS", lambda p: p.verdict.rel_rms, None),
+        chart("How far float16 is from its limit", "headroom", lambda p: p.headroom, 1),
+    ]
+    return Section(
+        title="Where the program leaves its reference",
+        text=str(found),
+        note="Each op is judged on the inputs that it really got, so no error carries over.",
+        charts=[each for each in charts if each.series],
+        tables=[table for table in (_faults(found), _fullest(ops)) if table.rows],
+    )
+
+
+def _faults(found: Located) -> Table:
+    rows = [
+        [fault.title, fault.module, fault.verdict.summary, str(1 + len(fault.repeats))]
+        for fault in found.faults
+    ]
+    header = ["In the program", "In the reference", "Error", "Times"]
+    return Table(caption="Faults", header=header, rows=rows, left=3)
+
+
+def _fullest(ops: list[Paired]) -> Table:
+    passing = sorted((p for p in ops if p.verdict.ok), key=lambda pair: -pair.verdict.used)
+    rows = [
+        [p.title, p.module or shortened(p.reference_source or ""), percent(p.verdict.used)]
+        for p in passing[:_FULLEST]
+    ]
+    header = ["In the program", "In the reference", "Budget used"]
+    return Table(caption="The passing ops that use most budget", header=header, rows=rows, left=2)
