@@ -1,4 +1,4 @@
-"""Locates a failure: the first stage that leaves its budget, and on which replicas."""
+"""Locates a failure on any target: the first stage that leaves its budget, and on which replicas."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from ipuverify._diagnosis.symptoms import Evidence, describe_error
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Comparison, Outcome
-from ipuverify._words import ranges
+from ipuverify._errors import DeviceError
+from ipuverify._words import first_line, ranges
 
 # A shrunk case has too few elements to show a pattern, so it is run again on other data: at least
 # this often, and until there are enough elements. A case with many is left at one run.
@@ -23,18 +24,31 @@ class Diagnosis:
     lines: list[str]
 
 
-def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
-    """Runs the graph again for its stages, and judges each on the inputs that it really got."""
+def diagnose(check: Check, outcome: Outcome, *, staged: bool = True) -> Diagnosis:
+    """Runs the graph again for its stages, and judges each on the inputs that it really got.
+
+    Without `staged`, or if the stages cannot be had, it describes the outputs' errors.
+    """
     if outcome.overwritten:
         return Diagnosis(None, [], [], [])
-    stages = list(outcome.comparisons) if check.row.layer.reference is None else _stages(check)
+    stages, lines = [], []
+    if check.row.layer.reference is None:
+        stages = list(outcome.comparisons)
+    elif staged:
+        try:
+            stages = _stages(check)
+        except DeviceError:
+            raise
+        except Exception as error:  # The user's builder or stages may raise anything.
+            reason = first_line(f"{type(error).__name__}: {error}")
+            lines.append(f"stage: not found, as asking for the stages raised {reason}")
     status = outcome.worst.verdict.status
     stage = next((each.name for each in stages if each.verdict.status == status), None)
     found = [each for each in stages if each.name == stage] or [outcome.worst]
     culprit = max(found, key=lambda each: (each.verdict.status == status, each.verdict.used))
-    lines = []
     if status != "fail":
-        lines += [f"stage: `{stage}` is the first that is judged {status}"] * bool(stage)
+        if stage:
+            lines.append(f"stage: `{stage}` is the first that is judged {status}")
         return Diagnosis(stage, [], [], lines)
     if stage:
         words = culprit.verdict.summary
@@ -45,9 +59,7 @@ def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
         return Diagnosis(stage, [], [], lines)
     samples = [_sample(check, each, alone=len(found) > 1) for each in found]
     replicas = sorted({r for pair in zip(found, samples, strict=True) for r in _replicas(*pair)})
-    if replicas:
-        which = f"replica{'s' * (len(replicas) > 1)} {ranges(replicas)}"
-        lines.append(f"where: {which} of {check.replicas}")
+    lines += where(replicas, check.replicas)
     reruns = _other_data(check, culprit, staged=stage is not None)
     # Outputs, such as the gradients of x and of each weight, may each be wrong in their own way.
     failed = [each for each in outcome.comparisons if each.verdict.status == "fail"]
@@ -58,6 +70,12 @@ def diagnose(check: Check, outcome: Outcome) -> Diagnosis:
         symptoms += [which + words for words in describe_error(evidence, check.mesh)]
     lines += [f"looks: {symptom}" for symptom in symptoms]
     return Diagnosis(stage, replicas, symptoms, lines)
+
+
+def where(replicas: Sequence[int], of: int) -> list[str]:
+    """The line that names them, if there are any."""
+    noun = "replicas" if len(replicas) > 1 else "replica"
+    return [f"where: {noun} {ranges(replicas)} of {of}"] if replicas else []
 
 
 def _stages(check: Check) -> list[Comparison]:

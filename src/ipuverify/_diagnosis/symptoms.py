@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget import Budget, Limits, judge
-from ipuverify._budget.checks import sigmas
 
 # Fewer elements than this can fit any pattern by chance.
 FEW = 8
@@ -44,8 +43,7 @@ class Evidence:
 
     @cached_property
     def allowed(self) -> Tensor:
-        spread = self.limits.element * sigmas(self.expected.numel()) * self.budget.sigma
-        return spread + self.budget.bound
+        return self.budget.allowed(self.limits)
 
     @cached_property
     def actual(self) -> Tensor:

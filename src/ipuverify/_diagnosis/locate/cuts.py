@@ -23,6 +23,8 @@ _SAMPLED = 128
 DISTINCTIVE = 4
 # How many ways of laying the axes on each other are tried, and how many of those are cut finer.
 _ALIGNMENTS, _REFINED = 6, 4
+# One that is this much odder than the likeliest is not tried.
+_ODDER = 1.85
 
 
 class Axis(NamedTuple):
@@ -129,6 +131,7 @@ def offsets(axes: list[Axis]) -> Array:
 def cuts(reference: Shape, program: Shape) -> tuple[Cut, ...]:
     """The likeliest first."""
     aligned = sorted(dict.fromkeys(_alignments(reference, program)), key=_oddity)[:_ALIGNMENTS]
+    aligned = [cut for cut in aligned if _oddity(cut) <= _oddity(aligned[0]) + _ODDER]
     found = [*aligned, *map(_by_common_divisor, aligned[:_REFINED])]
     for cut in [*aligned[:_REFINED], _rows(reference, program)]:
         found += _finer(cut)

@@ -18,11 +18,11 @@ from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
 from ipuverify._diagnosis.locate.pairs import GROSS, Pair
 from ipuverify._diagnosis.locate.program import is_stored
 
-# A doubt is tried once this many later pairs pass, or after about one layer's steps. If that shows
-# nothing, as in a dump of few tensors, it is tried once more after the second number.
-_PASSES, _PATIENCE, _LONGEST = 3, 48, 160
+# A doubt is tried once a few later pairs pass, or a few fail, or after most of a layer's steps. If
+# that shows nothing, as in a dump of few tensors, it is tried again after a few layers' steps.
+_PASSES, _HANDED_ON, _PATIENCE, _LONGEST = 3, 3, 32, 160
 # A trial is given up once this many later pairs fail.
-_FAILURES = 8
+_FAILURES = 5
 # Merit is the logarithm of how close pairs are. A pass counts as being e^3 times closer, and
 # differences in merit below the second figure come from rounding alone.
 _PASS_MERIT, _CHANCE = 3.0, 0.3
@@ -51,7 +51,10 @@ class Doubts:
             return _rule(node, Ruling.NEAR_MISS)
         following = list(descendants(node, later))
         last = last or len(later) >= _LONGEST
-        waited = len(later) >= _PATIENCE and node not in self._tried
+        # Later pairs that fail show that the doubt is being handed on.
+        handed_on = {each.partners.doubt.tensor for each in following if each.partners.doubt}
+        ripe = len(handed_on - {doubt.tensor}) >= _HANDED_ON or len(later) >= _PATIENCE
+        waited = ripe and node not in self._tried
         if not (last or waited or _passes(following) >= _PASSES):
             return None
         self._tried.add(node)

@@ -18,8 +18,6 @@ from ipuverify._diagnosis.locate.layouts import Holder
 _KEPT_BYTES, _MOST_KEPT = 16 << 20, 256
 # How many tensors with about the right magnitudes are tried, and how far off those may be.
 _SIMILAR, _SIMILAR_WITHIN = 3, 0.05
-# An unlikely partner is passed over if its magnitudes are off by more than e to this power.
-_ROUGHLY = 0.4
 # A sample of this many elements gives a tensor's magnitudes.
 _ENOUGH = 1 << 16
 # How many tensors to either side may hold a table that the reference computes ahead of its use.
@@ -192,8 +190,10 @@ class Program:
         nearest = np.argsort(distances, kind="stable")[:_SIMILAR]
         return [self.tensors[i] for i in nearest if distances[i] < _SIMILAR_WITHIN]
 
-    def may_be_like(self, tensor: CapturedTensor, magnitudes: Array) -> bool:
-        return bool(abs(self._magnitudes[tensor.id, 0] - magnitudes[0]) < _ROUGHLY)
+    def apart(self, tensor: CapturedTensor, magnitudes: Array, scales: Iterable[float]) -> float:
+        """The logarithm of the factor between the mean magnitudes, or NaN if one has none."""
+        difference = self._magnitudes[tensor.id, 0] - magnitudes[0]
+        return min(abs(float(difference) - math.log(scale)) for scale in scales)
 
     @cached_property
     def _magnitudes(self) -> Array:

@@ -45,6 +45,9 @@ class Family(NamedTuple):
 _DEPTH, _DUMP_DEPTH = 10, 16
 # A partner is likely within this many ops, or a few more if the reference has left some unpaired.
 _NEAR = 3
+# The logarithm of the factor by which magnitudes may differ: for an unlikely partner, once there is
+# another and before, and for a likely one to be searched in full.
+_CLOSELY, _ROUGHLY, _FAR = 0.1, 0.4, 1.5
 # A site is not looked at again for an op that it has twice had nothing to do with.
 _STRIKES = 2
 # Values that are more unlike than this cannot pass, so only the likeliest of them are judged.
@@ -216,11 +219,13 @@ class _Attempt:
     def _try(self, family: Family) -> None:
         site = self.program.site(family.tensors[0])
         self.searched.append(site)
-        if not (family.likely or self.program.may_be_like(family.tensors[0], self.magnitudes)):
+        apart = self.program.apart(family.tensors[0], self.magnitudes, self.scales)
+        if not (family.likely or apart < (_CLOSELY if self.others else _ROUGHLY)):
             return
         arrays = dict(itertools.chain(*(self.program.arrays(t).items() for t in family.tensors)))
         likeliest = self.search.cuts.get(self.node.place.site, {}).get(site)
-        layout = find_layout(self.values, self.shape, arrays, likeliest, thorough=family.likely)
+        masked = max(row.largest for row in family.tensors[0].rows) >= -MASKED
+        layout = find_layout(self.values, self.shape, arrays, likeliest, thorough=family.likely and (masked or not apart > _FAR))
         if layout is None:
             return
         if layout.unlikeness < _HOPELESS:

@@ -44,7 +44,7 @@ class Watcher(Observer):
             each
             for each, storage in zip(step.inputs, operands, strict=True)
             if storage not in self._writers and storage not in written
-            if each.is_floating_point() and each.numel() > 1
+            if each.is_floating_point() and each.ndim and each.numel()
         ]
         first = len(self.nodes)
         leaves = list(self._paired_leaves(given, step, place, tuple(parents), trace))

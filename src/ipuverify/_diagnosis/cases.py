@@ -1,0 +1,65 @@
+"""Says where the error of a suite's case entered: by value on the emulator, and else by stages."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ipuverify._budget import VerdictStatus
+from ipuverify._device.emulator.capturing import capture
+from ipuverify._diagnosis.locate import Located
+from ipuverify._diagnosis.locate.answer import described
+from ipuverify._diagnosis.locate.locating import follow, opened
+from ipuverify._diagnosis.stages import diagnose, where
+from ipuverify._engine.check import Check
+from ipuverify._engine.outcome import Outcome
+from ipuverify._errors import UsageError
+from ipuverify._targets.emulated import EmulatorTarget
+from ipuverify._words import count
+
+_DETAILS = ("line", "reference", "last good", "between", "reads")
+
+
+def diagnosis(check: Check, outcome: Outcome) -> list[str]:
+    """Lines of the form "label: words". The graph runs again, so the target must be open."""
+    found = None if outcome.overwritten else locate_case(check, outcome)
+    if found is None:
+        return diagnose(check, outcome).lines
+    if not found.faults:
+        notes = [f"note: {note}" for note in found.notes]
+        words = f"each of {count(found.paired_ops, 'op')} that pair is within its own budget"
+        return [f"op: not found; {words}", *notes, *diagnose(check, outcome).lines]
+    fault = found.faults[0]
+    verb = "leave its budget"
+    if fault.verdict.status != VerdictStatus.FAIL:
+        verb = f"be judged {fault.verdict.status}"
+    rows = dict(described(fault, found.replicas))
+    lines = [f"op: {fault.title} is the first to {verb}: {rows['error']}"]
+    lines += [f"{label}: {rows[label]}" for label in _DETAILS if label in rows]
+    lines += [f"also: {each.title}" for each in found.faults[1:2]]
+    # A user's stages have the user's own names. The built-in ones are for devices.
+    if check.row.layer.source != "ipuverify" and check.row.layer.stages:
+        return lines + diagnose(check, outcome).lines
+    replicas, looks = fault.replicas, fault.looks
+    if not (replicas and looks):
+        # A shrunk case has too few elements for a pattern, and this runs it on further data.
+        outputs = diagnose(check, outcome, staged=False)
+        replicas, looks = replicas or tuple(outputs.replicas), looks or tuple(outputs.symptoms)
+    return [*lines, *where(replicas, check.replicas), *(f"looks: {words}" for words in looks)]
+
+
+def locate_case(check: Check, outcome: Outcome) -> Located | None:
+    """None unless the graph runs in this process, and there is a reference for the whole."""
+    reference = check.row.layer.reference
+    if reference is None or not isinstance(check.target, EmulatorTarget):
+        return None
+
+    def flat(*values: torch.Tensor) -> Any:
+        return check.call(reference, dict(zip(check.tensors, values, strict=True)))
+
+    with capture() as captured:
+        check.execute(*(each.name for each in outcome.comparisons))
+    inputs, mesh = list(check.tensors.values()), check.mesh
+    with contextlib.suppress(UsageError):  # The graph has no op, or the capture would be too large.
+        return follow(opened(captured), flat, inputs, check.options, limits=check.limits, mesh=mesh)
+    return None
