@@ -37,8 +37,13 @@ class Anchors:
         if node.step and not node.step.inputs:
             return False
         node.partners = self.search.partners(node, trace)
-        if node.partners.doubt and self._sites(node) in self._faulty:
-            self.rule_a_fault(node, trace)
+        if doubt := node.partners.doubt:
+            earlier = (pair for each in node.upstream for pair in each.partners.anchors)
+            astray = frozenset().union(*(pair.astray for pair in earlier))
+            if doubt.replicas and astray.issuperset(doubt.replicas) and _some_pass(doubt):
+                node.partners = replace(node.partners, ruling=Ruling.INHERITED)
+            elif self._sites(node) in self._faulty:
+                self.rule_a_fault(node, trace)
         return self.anchor(node, trace)
 
     def rule_a_fault(self, node: Node, trace: Trace) -> None:
@@ -82,12 +87,11 @@ class Anchors:
         gathered = Gathered(pair.layout, self.search.program, shape, masks=True)
         gathered.hide_masked(trace.value(tensor).reshape(-1))
         copies, variance = gathered.wide / pair.scale, None
-        values = copies[0]
-        if len(copies) > 1:
+        values = copies[pair.copy]
+        if len(copies) > 1 and pair.verdict.ok:
             # Each replica goes on with its own copy, so the reference must allow for any of them.
-            values = np.median(copies, 0)
-            if pair.verdict.ok:
-                variance = np.square(copies - values).max(0)
+            values = copies.mean(0)
+            variance = np.square(copies - values).max(0)
         if gathered.dtype.itemsize > tensor.itemsize:
             # The program may yet round to the reference's dtype.
             rounding = np.square(FORMATS[tensor.dtype].ulp(values)) / 12
@@ -100,3 +104,8 @@ class Anchors:
             where=None if known.all() else known.reshape(shape),
             variance=None if variance is None else np.nan_to_num(variance).reshape(shape),
         )
+
+
+def _some_pass(pair: Pair) -> bool:
+    holders = (piece.holder for piece in pair.layout.pieces)
+    return any(replica not in pair.replicas for holder in holders for replica in holder.replicas)

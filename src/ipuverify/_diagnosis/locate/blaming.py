@@ -9,13 +9,13 @@ from ipuverify._budget.formats import HALF
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
-from ipuverify._diagnosis.locate.pairs import Pair
+from ipuverify._diagnosis.locate.pairs import GROSS, Pair
 from ipuverify._diagnosis.locate.program import Program, is_real, is_stored
 from ipuverify._diagnosis.locate.results import Ending, Fate
 from ipuverify._diagnosis.locate.searching import Search
 
-# Where both sides have more unpaired ops in a row than this, the first of them is blamed. A
-# shorter run is one op that the other side spells out, or a product and its sum over the shards.
+# Where both sides have unpaired ops before a pair that fails, the first of the program's is blamed.
+# This few are one op that is spelt out, such as a product and its sum over the shards.
 _SPELT_OUT = 2
 _KINDS = {
     TensorRole.VARIABLE: Kind.VARIABLE,
@@ -56,6 +56,8 @@ class Blame:
                 if pair.verdict.ok:
                     self.good.update(dict.fromkeys(pair.layout.tensors, (node, pair)))
         self._usually_paired = {self.program.site(each) for each in self.good}
+        # What a later pair vouches for, though it has no pair of its own.
+        self._vouched = {each for tensor in self.good for each in self.unexplained(tensor)}
         self._found: dict[CapturedTensor, tuple[int, Fault]] = {}
 
     def faults(self, endings: Iterable[Ending]) -> list[Fault]:
@@ -67,9 +69,11 @@ class Blame:
             self._from_ending(ending)
         folded: dict[Hashable, Fault] = {}
         for tensor, (_, fault) in sorted(self._found.items(), key=lambda each: each[1][0]):
-            first = folded.setdefault(self.program.site(tensor), fault)
+            one_line = tensor.origin.source and not is_stored(tensor)
+            key = (fault.source, fault.op) if one_line else self.program.site(tensor)
+            first = folded.setdefault(key, fault)
             if first is not fault:
-                folded[self.program.site(tensor)] = replace(first, repeats=(*first.repeats, fault))
+                folded[key] = replace(first, repeats=(*first.repeats, fault))
         return list(folded.values())
 
     def _from_ending(self, ending: Ending) -> None:
@@ -91,15 +95,40 @@ class Blame:
 
     def _from_pair(self, node: Node, pair: Pair) -> None:
         node, pair = self._suspect(node, pair) or (node, pair)
-        chain = [each for each in self.unexplained(pair.tensor) if self._follows_a_pair(each)]
-        computed = [each for each in chain if self.program.computes(each)]
+        computed = [
+            each
+            for each in self.unexplained(pair.tensor)
+            if self.program.computes(each) and each not in self._vouched
+            if self._follows_a_pair(each)
+        ]
         expected = (each for each in computed if self.program.site(each) in self._usually_paired)
-        spelt_out = len(computed) <= _SPELT_OUT or node.gap < _SPELT_OUT
-        culprit = next(expected, None) or (pair.tensor if spelt_out else computed[0])
-        if culprit is pair.tensor and not self._strays(culprit, node):
+        spelt_out = not node.gap or (len(computed) <= _SPELT_OUT and pair.difference < GROSS)
+        culprit = next(expected, None) or (
+            pair.tensor if spelt_out else [*computed, pair.tensor][0]
+        )
+        if pair.difference > GROSS / 4 and (shuffled := self._first_shuffled(node)):
+            seen = paired(self.program, pair.tensor, node, pair.verdict).title
+            looks = ("a permutation: the right values in the wrong places",)
+            self._add(*shuffled, pair.verdict, replace(pair, looks=looks), seen)
+        elif culprit is pair.tensor and not self._strays(culprit, node):
             self._add(culprit, node, pair.verdict, pair)
         else:
             self._add_unpaired(culprit, node, pair.verdict, pair)
+
+    def _first_shuffled(self, node: Node) -> tuple[CapturedTensor, Node] | None:
+        """Heads in another order pass as a layout, until an op meets the right order."""
+        found, flowing = None, [each for each in node.upstream if not each.is_leaf]
+        while shuffled := [each for each in flowing if self._is_shuffled(each)]:
+            found = shuffled[0].partners.passing[0].tensor, shuffled[0]
+            flowing = list(shuffled[0].upstream)
+        return found
+
+    def _is_shuffled(self, node: Node) -> bool:
+        pairs = node.partners.passing
+        if not pairs or not pairs[0].layout.shuffled or not self.program.has_dataflow:
+            return False
+        table = pairs[0].tensor.origin.role is TensorRole.CONSTANT
+        return not table and (node.is_leaf or bool(node.upstream))
 
     def _suspect(self, node: Node, pair: Pair | None = None) -> tuple[Node, Pair] | None:
         """An earlier pair that fails, though the reference could not go on from it."""
@@ -114,8 +143,8 @@ class Blame:
             doubt, ruling = each.partners.doubt, each.partners.ruling
             if doubt is None or self.search.is_claimed(doubt.layout, but=each):
                 continue
-            usual = self.program.site(doubt.tensor) in self.search.cuts.get(each.place.site, {})
-            standing = ruling is Ruling.SUSPECT or (ruling is Ruling.UNPROVEN and usual)
+            plain = not doubt.layout.cut.fine and not is_stored(doubt.tensor) and not each.gap
+            standing = ruling is Ruling.SUSPECT or (ruling is Ruling.UNPROVEN and plain)
             if standing and (before is None or doubt.tensor in before):
                 return each, doubt
         return None

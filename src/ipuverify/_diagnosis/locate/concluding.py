@@ -94,5 +94,10 @@ def _remarks(node: Node) -> Iterator[tuple[Pair, str]]:
             yield pair, f"is {pair.scale:.4g} times the reference's, which later ops allow for"
         elif node.is_leaf and pair.difference:
             yield pair, "differs from the reference's by rounding; the program's values were used"
-        elif pair.narrower and not node.is_leaf and node.place.op != "_to_copy" and not is_stored(pair.tensor):
+        elif (
+            pair.narrower
+            and not node.is_leaf
+            and node.place.op != "_to_copy"
+            and not is_stored(pair.tensor)
+        ):
             yield pair, f"is {pair.tensor.dtype} where the reference has more bits"

@@ -54,7 +54,9 @@ class Doubts:
         # Later pairs that fail show that the doubt is being handed on.
         handed_on = {each.partners.doubt.tensor for each in following if each.partners.doubt}
         ripe = len(handed_on - {doubt.tensor}) >= _HANDED_ON or len(later) >= _PATIENCE
-        waited = ripe and node not in self._tried
+        # A dump may have one tensor to a layer, each much like all that lie between.
+        sparse = not self.search.program.has_dataflow and doubt.difference > GROSS / 8
+        waited = ripe and not sparse and node not in self._tried
         if not (last or waited or _passes(following) >= _PASSES):
             return None
         self._tried.add(node)
@@ -75,7 +77,7 @@ class Doubts:
     def _settle(self, node: Node) -> None:
         """A fruitless search is one strike, and a second once a later pair shows it was right."""
         self._strike(node)
-        if node.partners.passing and not node.partners.doubt:
+        if node.partners.holds:
             for each in node.stretch():
                 self._strike(each)
                 each.partners = replace(each.partners, searched=())
@@ -100,7 +102,7 @@ def _rule(node: Node, ruling: Ruling) -> None:
 
 
 def _passes(nodes: Iterable[Node]) -> int:
-    return sum(bool(each.partners.passing) and not each.partners.doubt for each in nodes)
+    return sum(each.partners.holds for each in nodes)
 
 
 def _is_closer(rival: Pair | None, doubt: Pair) -> bool:
@@ -125,8 +127,10 @@ def _merit(nodes: Iterable[Node]) -> float:
     best: dict[CapturedTensor, float] = {}
     for node in nodes:
         for pair in filter(None, (*node.partners.passing[:1], node.partners.doubt)):
-            closeness = max(0, -math.log(pair.difference + pair.format.unit / 4))
-            merit = closeness + _PASS_MERIT * pair.verdict.ok
+            inherited = node.partners.ruling is Ruling.INHERITED
+            difference = pair.format.unit if inherited else pair.difference
+            closeness = max(0, -math.log(difference + pair.format.unit / 4))
+            merit = closeness + _PASS_MERIT * (pair.verdict.ok or node.partners.holds)
             best[pair.tensor] = max(merit, best.get(pair.tensor, 0))
     return sum(best.values())
 
@@ -148,18 +152,21 @@ class _Trial:
         replay, count = self._replay(), 0
         for each in replay:
             count += count < len(following) and each is following[count]
-            failures = sum(each.partners.doubt is not None for each in following[:count])
+            failures = sum(each.partners.is_open for each in following[:count])
             passes = _passes(following[:count])
             if passes >= _PASSES or failures >= _FAILURES or passes < _passes(before[:count]) - 1:
                 last = True
                 break
-        now = list(descendants(node, following[:count]))
+        now = [
+            each
+            for each in descendants(node, following[:count])
+            if all(pair.tensor is not doubt.tensor for pair in each.partners.passing)
+        ]
         gained = _merit(following[:count]) - _merit(before[:count])
         if rescaled:
             proven = _passes(now) > _passes(before[:count]) and gained > 0
         elif _passes(now):
-            # Copies that disagree are anchored on those that pass, which proves nothing.
-            proven = gained > -_CHANCE and not (doubt.partly and doubt.difference > GROSS > gained)
+            proven = gained > -_CHANCE
         else:
             # A table may be one of two that are wrong, as sines and cosines are.
             proven = is_stored(doubt.tensor) and gained > _CHANCE / 2
@@ -174,7 +181,7 @@ class _Trial:
             return Ruling.NEAR_MISS
         if not last:
             return Ruling.OPEN
-        return Ruling.SUSPECT if gained > _CHANCE or doubt.partly else Ruling.UNPROVEN
+        return Ruling.SUSPECT if gained > _CHANCE else Ruling.UNPROVEN
 
     def _replay(self) -> Iterator[Node]:
         """Steps that wrote in place are taken back and run again too, to keep their order."""

@@ -1,7 +1,6 @@
 """Where the elements of a reference's tensor lie in the program, found from their values."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +60,7 @@ class Layout:
         share: of the reference's elements that have a place.
         unlikeness: the mean over the blocks.
         whole: whether every block had a partner on its merits, and none by elimination.
+        shuffled: whether the program has some axis in another order, as with exchanged heads.
     """
 
     cut: Cut
@@ -68,6 +68,7 @@ class Layout:
     share: float
     unlikeness: float
     whole: bool
+    shuffled: bool = False
 
     @cached_property
     def tensors(self) -> tuple[CapturedTensor, ...]:
@@ -76,8 +77,7 @@ class Layout:
     @property
     def in_order(self) -> bool:
         """Whether each array has its elements in the reference's order."""
-        rising = all((np.diff(piece.theirs) >= 0).all() for piece in self.pieces)
-        return rising and not self.cut.transposes
+        return not self.shuffled and not self.cut.transposes
 
     def ours(self, flat: Array, piece: Piece) -> Array:
         """A view that `piece.ours` indexes, to read or write its blocks."""
@@ -189,6 +189,7 @@ def _fit(cut: Cut, ours: Array, theirs: dict[Holder, Array]) -> Layout | None:
         share=float(cut.extents[covered].prod(1).sum() / ours.size),
         unlikeness=float(distances[matched].sum() + guessed) / (count + guessed),
         whole=not guessed,
+        shuffled=_is_shuffled(cut, placed),
     )
 
 
@@ -295,18 +296,27 @@ def _filled(placed: Placed, missing: Array, places: int) -> Placed:
 
 def _surplus_apart(placed: Placed) -> Placed:
     """A shard that was given another's data shares its array. It is taken as a holder of none."""
-    fewest: Counter[CapturedTensor] = Counter()
-    for holder in placed:
-        fewest[holder.tensor] = min(fewest[holder.tensor] or math.inf, len(holder.replicas))  # type: ignore[assignment]
-    apart, nothing = {}, (np.zeros(0, np.int64),) * 2
+    fewest: dict[CapturedTensor, int] = {}
+    for holder in sorted(placed, key=lambda each: -len(each.replicas)):
+        fewest[holder.tensor] = len(holder.replicas)
+    apart, none = {}, np.zeros(0, np.int64)
     for holder, each in placed.items():
         usual = fewest[holder.tensor]
         if len(holder.replicas) != 2 * usual:
             apart[holder] = each
             continue
         apart[holder._replace(replicas=holder.replicas[::2])] = each
-        apart[holder._replace(replicas=holder.replicas[1::2])] = nothing  # type: ignore[assignment]
+        apart[holder._replace(replicas=holder.replicas[1::2])] = none, none
     return apart
+
+
+def _is_shuffled(cut: Cut, placed: Placed) -> bool:
+    positions = np.full(len(cut.reference_starts), np.nan)
+    for number, (ours, theirs) in reversed(list(enumerate(placed.values()))):
+        positions[ours] = number * len(cut.program_starts) + theirs
+    steps = sorted(cut.reference.steps(cut.block, ragged=True), key=lambda step: -step.stride)
+    grid = positions.reshape([step.length for step in steps])
+    return any((np.diff(grid, axis=axis) < 0).any() for axis in range(grid.ndim))
 
 
 def _pieces(cut: Cut, holder: Holder, ours: Array, theirs: Array) -> Sequence[Piece]:

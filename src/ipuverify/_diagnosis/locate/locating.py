@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-
 from ipuverify._budget import Limits
 from ipuverify._budget.options import Options, require_callable
 from ipuverify._device.emulator.capturing import Capture

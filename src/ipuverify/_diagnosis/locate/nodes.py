@@ -21,6 +21,7 @@ class Ruling(enum.Enum):
     UNPROVEN = enum.auto()  # they did not: nothing passes after it, with it or without it
     SUSPECT = enum.auto()  # nor here, but the program's later values are closer with it
     FAULT = enum.auto()  # the program goes on from these values
+    INHERITED = enum.auto()  # only replicas that an earlier fault led astray are wrong
     NEAR_MISS = enum.auto()  # they belong to another tensor
     HARMLESS = enum.auto()  # they differ, and nothing that follows feels it
 
@@ -48,6 +49,11 @@ class Partners:
         return self.doubt if self.ruling is Ruling.FAULT else None
 
     @property
+    def holds(self) -> bool:
+        """Whether the program's values are as the reference's, given what went before."""
+        return self.ruling is Ruling.INHERITED or (bool(self.passing) and self.doubt is None)
+
+    @property
     def is_open(self) -> bool:
         return self.doubt is not None and self.ruling is Ruling.OPEN
 
@@ -59,9 +65,9 @@ class Partners:
     @property
     def anchors(self) -> tuple[Pair, ...]:
         """The pairs whose values the reference goes on with."""
-        if self.fault is None:
+        if self.doubt is None or self.ruling not in (Ruling.FAULT, Ruling.INHERITED):
             return self.passing
-        return (self.fault,) if self.rescaled else (*self.passing, self.fault)
+        return (self.doubt,) if self.rescaled else (*self.passing, self.doubt)
 
 
 @dataclass(eq=False)

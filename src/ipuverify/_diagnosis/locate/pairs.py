@@ -36,7 +36,8 @@ class Pair:
         scale: the program holds the reference's values times this.
         difference: the relative RMS of what differs.
         replicas: those whose values do not pass.
-        partly: whether some copy or shard passes, though another does not.
+        copy: the number of the best copy, which the reference goes on with.
+        astray: the replicas whose copy is far from that one.
         narrower: whether the program has fewer bits here than the reference.
         looks: the error's pattern, in words.
     """
@@ -46,7 +47,8 @@ class Pair:
     scale: float = 1.0
     difference: float = 0.0
     replicas: tuple[int, ...] = ()
-    partly: bool = False
+    copy: int = 0
+    astray: frozenset[int] = frozenset()
     narrower: bool = False
     looks: tuple[str, ...] = ()
 
@@ -99,6 +101,11 @@ class Gathered:
         return torch.from_numpy(np.stack(self.copies)).double().numpy()
 
     def hide_masked(self, expected: Array) -> None:
+        if self._masks and len(self.layout.tensors) > 1:
+            # A step over a cache has zeros for the tokens that are yet to come.
+            unwritten = (self.wide == 0).all(0) & (expected != 0) & (expected > MASKED)
+            if (self.covered & ~unwritten).any():
+                self.covered = self.covered & ~unwritten
         if self._masks and expected.min() <= MASKED:
             hidden = (expected <= MASKED) & (self.wide <= MASKED).all(0)
             hidden &= ~(np.abs(self.wide[0] - expected) < GROSS * np.abs(self.wide[0]))
@@ -156,22 +163,23 @@ def judged(gathered: Gathered, budget: Budget, limits: Limits, scale: float = 1.
     pair = Pair(gathered.layout, verdict, scale, difference)
     if verdict.status != VerdictStatus.FAIL:
         return pair
-    wrong = np.stack([evidence.outside(copy.double()).numpy() for copy in evidence.copies])
-    for elements, each in zip(wrong.reshape(len(wrong), -1), verdicts, strict=True):
-        # Errors that are too large only together are those of all who hold them.
-        if each.ok or not elements.any() or each.checks.get("bias", 0) > 1 > _share(each) * 4:
+    copies = evidence.copies.double()
+    wrong = np.stack([evidence.outside(copy).numpy() for copy in copies]).reshape(len(copies), -1)
+    for elements, each in zip(wrong, verdicts, strict=True):
+        # Errors that fail together rather than singly are those of all who hold them.
+        if each.ok or not elements.any() or each.failed[:1] == ["bias"]:
             elements[:] = not each.ok
-    replicas = gathered.holders(wrong)
-    everyone = {replica for piece in gathered.layout.pieces for replica in piece.holder.replicas}
-    return replace(pair, replicas=tuple(sorted(replicas)), partly=replicas != everyone)
+    best = min(range(len(copies)), key=lambda copy: severity(verdicts[copy]))
+    apart = ~((copies - copies[best]).abs() <= evidence.allowed).numpy().reshape(wrong.shape)
+    apart |= wrong & verdicts[best].ok
+    apart[best] = False
+    replicas, astray = gathered.holders(wrong), frozenset(gathered.holders(apart))
+    return replace(pair, replicas=tuple(sorted(replicas)), copy=best, astray=astray)
 
 
-def _share(verdict: Verdict) -> float:
-    """How far beyond their limits single elements are, against the errors together."""
-    return verdict.checks.get("element", math.inf) / (8 * verdict.checks["bias"])
-
-
-def blurred(budget: Budget, format: Format, limits: Limits, steps: int, top: float = np.inf) -> Budget:
+def blurred(
+    budget: Budget, format: Format, limits: Limits, steps: int, top: float = np.inf
+) -> Budget:
     """With `steps` more roundings to `format`, each of a number that is no larger than `top`."""
     history = replace(budget.history, computed=True, unit=max(budget.history.unit, format.unit))
     arithmetic = Arithmetic(format, budget.lowering, limits, history)

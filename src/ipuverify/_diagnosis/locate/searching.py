@@ -121,7 +121,7 @@ class Search:
         else:
             starts = [*starts[:1], *self.latest] or [program.tensors[0]]
             levels = [starts[-1:], *program.after(starts, _DUMP_DEPTH)]
-        near = (_NEAR + min(node.gap, _NEAR - 1)) * (1 if program.has_dataflow else 2)
+        near = _NEAR + min(node.gap, _NEAR - 1)
         for depth, level in enumerate(levels):
             likely = depth < near or level is levels[-1]
             if node.is_leaf and program.has_dataflow:
@@ -220,12 +220,19 @@ class _Attempt:
         site = self.program.site(family.tensors[0])
         self.searched.append(site)
         apart = self.program.apart(family.tensors[0], self.magnitudes, self.scales)
+        far = _FAR if self.program.has_dataflow or self.strict else _ROUGHLY
         if not (family.likely or apart < (_CLOSELY if self.others else _ROUGHLY)):
             return
         arrays = dict(itertools.chain(*(self.program.arrays(t).items() for t in family.tensors)))
         likeliest = self.search.cuts.get(self.node.place.site, {}).get(site)
         masked = max(row.largest for row in family.tensors[0].rows) >= -MASKED
-        layout = find_layout(self.values, self.shape, arrays, likeliest, thorough=family.likely and (masked or not apart > _FAR))
+        layout = find_layout(
+            self.values,
+            self.shape,
+            arrays,
+            likeliest,
+            thorough=family.likely and (masked or not apart > far),
+        )
         if layout is None:
             return
         if layout.unlikeness < _HOPELESS:

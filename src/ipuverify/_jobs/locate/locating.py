@@ -43,8 +43,12 @@ def locate_and_record(request: LocateRequest) -> ExitStatus:
     options = Options(**{**inferred(program), **request.options})
     options.limits()  # A bad table is refused before a checkpoint is loaded.
     subject = request.model or request.reference or ""
-    reference, inputs = _model(request, program, options) if request.model else _own(request, program)
-    with Recorder(request.out, start_now("locate", model=subject), reports=request.reports) as record:
+    reference, inputs = (
+        _model(request, program, options) if request.model else _own(request, program)
+    )
+    with Recorder(
+        request.out, start_now("locate", model=subject), reports=request.reports
+    ) as record:
         try:
             found = follow(program, reference, inputs, options)
         except (UsageError, MemoryError):
