@@ -81,7 +81,7 @@ class Like:
         return [name for name in recorded if name not in collected and was_selected(name)]
 
     def pytest_terminal_summary(
-        self, terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+        self, terminalreporter: "pytest.TerminalReporter", exitstatus: int, config: pytest.Config
     ) -> None:
         if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and not config.stash.get(VANISHED, []):
             terminalreporter.write_line(
