@@ -213,3 +213,16 @@ def test_custom_ops_are_compiled_two_folders_below_their_library(as_if_real, mon
     OnnxProgram(SOFTMAX).close()
     assert seen == [str(tmp_path / "custom_ops.so"), str(tmp_path)]
     assert os.getcwd() == start
+
+
+def test_a_size_of_device_that_the_host_lacks_is_not_waited_for(monkeypatch):
+    monkeypatch.setenv("IPUVERIFY_EMULATOR_IPUS", "2")
+    with pytest.raises(Unsupported, match="needs 4 IPUs"):
+        OnnxProgram(replace(NORM, replicas=4))
+
+
+@pytest.mark.parametrize("op_type", ["Int4ToHalf", "KVCache", "NormCE"])
+def test_the_ipu_model_skips_codelets_for_real_chips(op_type):
+    refusal = pytest.raises(Unsupported, match=f"{op_type} for real chips only")
+    with refusal, onnx_program.custom_ops({op_type, "Add"}, "ipu_model"):
+        pass

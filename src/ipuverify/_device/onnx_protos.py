@@ -1,4 +1,4 @@
-"""What an ONNX model says beside its graph: the lines that made it, and where its data lies."""
+"""Reading and writing ONNX messages: the lines that made a node, its data, and what it reads."""
 
 from __future__ import annotations
 
@@ -51,3 +51,22 @@ def store_externally(tensor: onnx.TensorProto, data: bytes, file: BinaryIO) -> N
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in place.items():
         tensor.external_data.add(key=key, value=str(value))
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def read_by(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and what its subgraphs take from around them."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        own = {info.name for info in graph.input} | {each.name for each in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        names += sorted(names_used(graph) - own)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def names_used(graph: onnx.GraphProto) -> set[str]:
+    """What its nodes read, and its outputs."""
+    return {info.name for info in graph.output}.union(*map(read_by, graph.node))

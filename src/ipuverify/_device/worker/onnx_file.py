@@ -11,11 +11,14 @@ from ipuverify._device.worker import onnx_program
 from ipuverify._device.worker.onnx_program import PopARTRoute, PopRTRoute
 from ipuverify._device.worker.program import Arrays, Compiled, Program
 
+# In bytes. Shape inference does not read external data, so what may be a shape stays inside.
+_LARGEST_EMBEDDED = 1024
+
 
 class OnnxFile(Compiled):
     """`params` has the serialised `model` and its `op_types`.
 
-    The model's large initializers come apart from it, as weights, since a serialised model cannot
+    The model's initializers come apart from it, as weights, since a serialised model cannot
     pass 2 GB. They are compiled in, so that what depends on them alone is folded as usual.
     """
 
@@ -47,8 +50,11 @@ class OnnxFile(Compiled):
         model = onnx.load_from_string(self.program.params["model"])
         with open(path, "wb") as file:
             for tensor in model.graph.initializer:
-                if tensor.name in weights:
-                    store_externally(tensor, weights[tensor.name].tobytes(), file)
+                data = weights[tensor.name].tobytes()
+                if len(data) > _LARGEST_EMBEDDED:
+                    store_externally(tensor, data, file)
+                else:
+                    tensor.raw_data = data
         return model.SerializeToString()
 
     def step(self, inputs: Arrays) -> tuple[Arrays, list[str]]:

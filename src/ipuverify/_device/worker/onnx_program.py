@@ -28,8 +28,8 @@ _POPTRANSFORMER_OPS = {
     "NormCE",
     "SoftmaxV3",
 }
-# PopTransformer's Makefile compiles their codelets for ipu2 and ipu21 alone.
-_CHIP_ONLY_OPS = {"Int4ToHalf", "NormCE"}
+# Their codelets do not compile for the IPU Model.
+_CHIP_ONLY_OPS = {"Int4ToHalf", "KVCache", "NormCE"}
 _COLLECTIVES = {"ReplicatedAllGather", "ReplicatedAllReduce"}
 
 

@@ -10,6 +10,7 @@ from typing import Mapping, Sequence
 import numpy as np
 import onnx
 
+from ...onnx_protos import names_used
 from .. import SdkError, capturing, count_run, get_seed, replicas
 from ..arithmetic import HALF, Fpu
 from ..ops import Spec
@@ -32,14 +33,17 @@ class Model:
         graph, self.settings = loaded.proto.graph, settings
         self._metadata = {entry.key: entry.value for entry in loaded.proto.metadata_props}
         self._scope = Scope(loaded, settings)
-        self.specs, self.read = self._scope.specs, self._scope.read
+        self.specs = self._scope.specs
         # The shape on the host of each initializer.
         self.weights: dict[str, tuple[int, ...]] = {}
         self._variables: dict[str, Value] = {}
         self._recorder: Recorder | None = None
-        for initializer in graph.initializer:
+        initializers = {each.name: each for each in graph.initializer}
+        used = self._used = names_used(graph)
+        # PopART skips the others, and PopTransformer's tied weights rely on that.
+        for initializer in (each for name, each in initializers.items() if name in used):
             self._add_weight(initializer, loaded.array(initializer))
-        streams = [info for info in graph.input if info.name not in self.weights]
+        streams = [info for info in graph.input if info.name not in initializers]
         self._streams = [info.name for info in streams]
         for info in streams:
             self._scope.declare(info.name, standard.spec_of(info.type, f"the input {info.name!r}"))
@@ -49,7 +53,7 @@ class Model:
     def inputs_for(self, outputs: Sequence[str]) -> list[str]:
         """Checks the outputs. The compiler drops inputs that nothing reads."""
         self._scope.require(outputs)
-        return [name for name in self._streams if name in self.read or name in outputs]
+        return [name for name in self._streams if name in self._used or name in outputs]
 
     def is_broadcast(self, name: str) -> bool:
         """Whether every replica is streamed the same data for an input."""

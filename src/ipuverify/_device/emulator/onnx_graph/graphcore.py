@@ -102,6 +102,16 @@ def _print(node: _Node, x: Spec) -> Entry:
     return "print", {"title": node.get("title", str, ""), "show": np.array2string}
 
 
+def _slice(node: _Node, x: Spec) -> Entry:
+    starts, ends = node.get("starts", list), node.get("ends", list)
+    axes = node.get("axes", list, list(range(len(starts))))
+    _require(len(starts) == len(ends) == len(axes), "starts, ends and axes differ in length")
+    slices = [slice(None)] * len(x.shape)
+    for axis, start, end in zip(axes, starts, ends):
+        slices[checked_axis(axis, len(slices))] = slice(start, end)
+    return "slice", {"slices": tuple(slices)}
+
+
 def _window(node: _Node, x: Spec, index: Spec) -> dict[str, Any]:
     _typed("the index", index, *_INTEGERS, "int64")
     axes, sizes = node.get("axes", list), node.get("sizes", list)
@@ -258,6 +268,7 @@ _LOWERINGS: dict[str, Callable[..., Entry]] = {
     "ReplicatedAllGather": _all_gather,
     "ReplicatedAllReduce": _all_reduce,
     "Scale": _scale,
+    "Slice": _slice,
     "Square": _unary("square", *_NUMBERS),
     "Swish": _unary("swish", *_FLOATS),
     # PopTransformer's
@@ -273,16 +284,16 @@ _LOWERINGS: dict[str, Callable[..., Entry]] = {
     "SoftmaxV2": _last_axis_softmax,
 }
 _SIGNATURES = {name: inspect.signature(lowering) for name, lowering in _LOWERINGS.items()}
-# The standard op, and its opset, that each of these stands for. PopRT's converter makes the V2 ops,
+# The standard op that each of these stands for. PopRT's converter makes the V2 ops,
 # whose kernels are closed.
 _STANDARD = {
-    "ErfV2": ("Erf", 11),
-    "IsInfV2": ("IsInf", 11),
-    "Round": ("Round", 11),
-    "RoundV2": ("Round", 11),
-    "Slice": ("Slice", 9),
-    "WhereV2": ("Where", 11),
+    "ErfV2": "Erf",
+    "IsInfV2": "IsInf",
+    "Round": "Round",
+    "RoundV2": "Round",
+    "WhereV2": "Where",
 }
+SUPPORTED = frozenset([*_LOWERINGS, *_STANDARD])
 
 
 def lower(
@@ -293,7 +304,7 @@ def lower(
 ) -> Lowered:
     """As `standard.lower`."""
     if node.op_type in _STANDARD:
-        op_type, opset = _STANDARD[node.op_type]
+        op_type, opset = _STANDARD[node.op_type], 11
         plain = onnx.helper.make_node(op_type, node.input, node.output)
         takes = onnx.defs.get_schema(op_type, opset).attributes
         plain.attribute.extend(each for each in node.attribute if each.name in takes)

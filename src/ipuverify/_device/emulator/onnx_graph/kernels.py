@@ -51,6 +51,11 @@ def _erf(c: Call, x: np.ndarray) -> np.ndarray:
     return c.round(np.copysign(1 - tail, x))
 
 
+def _double_to_half(c: Call, x: np.ndarray) -> np.ndarray:
+    """torch's float16 exports have these. By way of float32 it would round twice."""
+    return c.round(np.where(np.abs(x) <= arithmetic.HALF_MAX, x.astype(HALF), x))
+
+
 def _gemm(
     c: Call, a: Any, b: Any, *bias: Any, turned: Any, partials: np.dtype, alpha: float, beta: float
 ) -> np.ndarray:
@@ -182,6 +187,8 @@ OPS.update(
     # For these, ONNX's own inference stands in for a shape rule.
     onnx_softmax=Op(same, _softmax),
     onnx_log_softmax=Op(same, _log_softmax),
+    onnx_double_to_half=Op(same, _double_to_half),
+    onnx_sigmoid=Op(same, lambda c, x: c.round(arithmetic.sigmoid(x))),
     onnx_erf=Op(same, _erf),
     onnx_gemm=Op(same, _gemm),
     onnx_gather=Op(same, _gather, kind="exact"),

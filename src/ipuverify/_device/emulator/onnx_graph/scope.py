@@ -47,7 +47,6 @@ class Scope:
         self._origins: ChainMap[str, _Origin] = outer._origins.new_child() if outer else ChainMap()
         # The types in which the matmuls accumulate, those of the subgraphs too.
         self.partials: set[np.dtype] = outer.partials if outer else set()
-        self.read: set[str] = set()  # also by the subgraphs
         self._steps: list[Step] = []
 
     def declare(self, name: str, spec: Spec, maker: onnx.TensorProto | None = None) -> None:
@@ -93,7 +92,6 @@ class Scope:
                 self._origins.update(zip(node.output, (_Origin(each, step) for each in folded)))
             else:
                 self._origins.update(dict.fromkeys(node.output, _Origin()))
-                self.read.update(inputs)
                 self._steps.append(step)
 
     def run(self, running: Running, given: Mapping[str, Value]) -> dict[str, Value]:
@@ -211,7 +209,6 @@ class _Body:
             scope.add(node)
         scope.require(self._results)
         self.outputs = [scope.specs[name] for name in self._results]
-        outer.read |= scope.read.union(self._results).difference(scope.specs.maps[0])
 
     def run(
         self,

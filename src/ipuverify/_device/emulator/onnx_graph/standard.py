@@ -15,12 +15,15 @@ from onnx import helper, numpy_helper
 from .. import SdkError
 from ..arithmetic import FLOAT, HALF
 from ..ops import OPS, Call, Op, Spec
-from ..ops.table import checked_axis, common_dtype, same
+from ..ops.table import broadcast_shape, checked_axis, common_dtype, same
 from .settings import Lowered, SessionChoices
 
 INT32, INT64 = np.dtype("int32"), np.dtype("int64")
 
 _ARITHMETIC = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Pow": "pow"}
+# ONNX Runtime's sigmoid and tanh are approximations, with a large relative error near 0.
+_FUNCTIONS = {name: name.lower() for name in ("Cos", "Exp", "Log", "Sin", "Sqrt", "Tanh")}
+_FUNCTIONS.update(Erf="onnx_erf", Sigmoid="onnx_sigmoid", Where="where")
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _EXACT_NAMES = """
     Abs And ArgMax ArgMin Ceil Clip Concat ConstantOfShape Dropout Equal Expand Floor GatherElements
@@ -28,12 +31,14 @@ _EXACT_NAMES = """
     ScatterElements ScatterND Sign Slice Split Tile Xor
 """
 _ROUNDED_NAMES = """
-    Conv Cos CumSum Elu Exp HardSigmoid LeakyRelu Log Mean Mod Range Reciprocal ReduceL2
-    ReduceMean ReduceProd ReduceSum ReduceSumSquare Sigmoid Sin Softplus Sqrt Sum Tanh
+    Conv CumSum Elu HardSigmoid LeakyRelu Mean Mod Range Reciprocal ReduceL2 ReduceMean ReduceProd
+    ReduceSum ReduceSumSquare Softplus Sum
 """
-_TABLE_NAMES = "Cast Erf Gather Gemm LogSoftmax MatMul RandomNormal Softmax TopK Transpose Where"
+_TABLE_NAMES = "Cast Gather Gemm LogSoftmax MatMul RandomNormal Softmax TopK Transpose"
 _EXACT = frozenset(_EXACT_NAMES.split())
-SUPPORTED = _EXACT.union(_ARITHMETIC, _RESHAPES, _ROUNDED_NAMES.split(), _TABLE_NAMES.split())
+SUPPORTED = _EXACT.union(
+    _ARITHMETIC, _FUNCTIONS, _RESHAPES, _ROUNDED_NAMES.split(), _TABLE_NAMES.split()
+)
 
 # PopART takes more types than an op's own opset does, such as floats in Equal. So a node is checked
 # and run as of this opset, the last before axes became inputs,
@@ -41,6 +46,8 @@ _WIDEST_OPSET = 12
 # unless it is older than the opset in which its attributes changed.
 _CHANGED_IN = {"Clip": 11, "Dropout": 12, "Pad": 11, "Slice": 10}
 _NUMPY_BROADCASTS_FROM = 7
+# These keep their input's shape, and take types in PopART that even that opset refuses.
+_ANY_NUMBERS = ("Clip", "CumSum", "IsInf")
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -88,8 +95,9 @@ def _infer(
     """The node's outputs, by ONNX's own rules, but for the width of integers."""
     given = {name: specs[name] for name in node.input if name}
     types = {name: _type_of(spec.shape, _long(spec.dtype)) for name, spec in given.items()}
-    if node.op_type == "Clip" and version < _CHANGED_IN["Clip"] and len(given) == 1:
-        return list(given.values())  # PopART clips integers too
+    if node.op_type in _ANY_NUMBERS and node.input[:1] and node.input[0]:
+        x = given[node.input[0]]
+        return [x._replace(dtype=np.dtype(bool)) if node.op_type == "IsInf" else x]
     data = {name: numpy_helper.from_array(x.astype(_long(x.dtype))) for name, x in known.items()}
     try:
         schema = onnx.defs.get_schema(node.op_type, version)
@@ -117,6 +125,8 @@ def lower(
     version, inputs = _version(node.op_type, opset), [specs[name] for name in node.input if name]
     if node.op_type == "TopK" and inputs:
         return _top_k(node, inputs[0], known)
+    if node.op_type == "Mul" and _is_half_times_float_scalar(inputs):
+        return Lowered("mul", {}, [Spec(broadcast_shape(*(x.shape for x in inputs)), HALF)])
     outputs = _infer(node, version, specs, known)
     if node.op_type in _RESHAPES:
         OPS["reshape"].shape(inputs[0], outputs[0].shape)
@@ -136,6 +146,12 @@ def lower(
         "results": [FLOAT if spec.dtype == HALF else spec.dtype for spec in outputs],
     }
     return Lowered("onnx_exact" if node.op_type in _EXACT else "onnx_rounded", attributes, outputs)
+
+
+def _is_half_times_float_scalar(inputs: Sequence[Spec]) -> bool:
+    """The only mix of types that PopART computes with."""
+    sizes = {spec.dtype: spec.size for spec in inputs}
+    return len(inputs) == 2 and sizes.keys() == {HALF, FLOAT} and sizes[FLOAT] == 1
 
 
 def _top_k(node: onnx.NodeProto, x: Spec, known: Mapping[str, np.ndarray]) -> Lowered:
@@ -161,14 +177,14 @@ def _table_entry(
         common_dtype(*inputs)
         return _ARITHMETIC[op_type], {}
     if op_type == "Cast":
-        return "cast", {"dtype": helper.tensor_dtype_to_np_dtype(attributes["to"])}
+        dtype = helper.tensor_dtype_to_np_dtype(attributes["to"])
+        from_double = (inputs[0].dtype, dtype) == (np.float64, HALF)
+        return ("onnx_double_to_half", {}) if from_double else ("cast", {"dtype": dtype})
     if op_type == "Clip" and version < _CHANGED_IN["Clip"]:
         return "clip", {
             "low": attributes.get("min", -np.inf),
             "high": attributes.get("max", np.inf),
         }
-    if op_type == "Erf":
-        return "onnx_erf", {}
     if op_type == "Gather":
         return "onnx_gather", {"axis": attributes.get("axis", 0) % rank}
     if op_type == "Gemm":
@@ -190,7 +206,7 @@ def _table_entry(
         return "onnx_softmax", {"axis": attributes.get("axis", 1), "stable": stable}
     if op_type == "Transpose":
         return "transpose", {"permutation": tuple(attributes.get("perm", range(rank)[::-1]))}
-    return ("where", {}) if op_type == "Where" else None
+    return (_FUNCTIONS[op_type], {}) if op_type in _FUNCTIONS else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.onnx_protos import stack_now
-from ipuverify._device.worker.program import Arrays
 from ipuverify._errors import UsageError
 
 DOMAIN = "ai.graphcore"

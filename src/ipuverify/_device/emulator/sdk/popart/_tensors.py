@@ -12,7 +12,7 @@ from ipuverify._device.emulator import SdkError
 ReplicatedStreamMode = Enum("ReplicatedStreamMode", "Broadcast Replicate", start=0)
 
 _NAMES = "BOOL FLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
-_DTYPES = {
+_DTYPES: dict[str, np.dtype] = {
     "FLOAT": np.dtype("float32"),
     "FLOAT32": np.dtype("float32"),
     "DOUBLE": np.dtype("float64"),

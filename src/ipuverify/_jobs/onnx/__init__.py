@@ -1,0 +1,10 @@
+"""`ipuverify onnx`: an ONNX file, node by node.
+
+The file runs on the target (`running`), and each node is held to its own formula (`reading`,
+`judging`). A run in float32 shows which nodes float16 is too small for (`ranges`). With an
+original, `locate` pairs the two graphs' tensors (`against`).
+"""
+
+from ipuverify._jobs.onnx.verifying import OnnxRequest, verify_onnx
+
+__all__ = ["OnnxRequest", "verify_onnx"]

@@ -1,0 +1,96 @@
+"""Holds each node of a file to its own reading, on the inputs that it really got."""
+
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from torch import Tensor
+
+from ipuverify._budget import Verdict, VerdictStatus, compare
+from ipuverify._device.onnx_protos import read_by, subgraphs
+from ipuverify._errors import UsageError
+from ipuverify._jobs.onnx.files import LoadedFile
+from ipuverify._jobs.onnx.ranges import HALF_MAX, Ranges
+from ipuverify._jobs.onnx.reading import Reading
+
+# One set of inputs seldom shows the largest values. Inputs twice as large make a square 4 times so.
+LEAST_HEADROOM = 4
+
+
+class JudgedNode(NamedTuple):
+    node: onnx.NodeProto
+    dtype: torch.dtype  # of its first output
+    verdict: Verdict
+    peak: float | None  # the largest value that it has to store in float16, if it stores any
+
+    @property
+    def needs_float32(self) -> bool:
+        near = self.peak is not None and self.peak * LEAST_HEADROOM > HALF_MAX
+        return near or self.verdict.status == VerdictStatus.OVERFLOW
+
+
+def judge_nodes(
+    file: LoadedFile,
+    values: MutableMapping[str, Tensor],
+    fetched: Sequence[onnx.NodeProto],
+    ranges: Ranges,
+    options: Mapping[str, Any],
+) -> list[JudgedNode]:
+    """`values` has the inputs, weights and results of `fetched`, and gains those of other nodes."""
+    reading, judged = Reading(file.model), []
+    on_device = {node.output[0] for node in fetched}
+    spoilt = _has_nan(file.results, values)
+    for node in file.nodes:
+        if node.output[0] not in on_device:
+            reading.step(node, values)
+            continue
+        outputs = list(filter(None, node.output))
+        dtype, steps = values[outputs[0]].dtype, ranges.within(node)
+        # A subgraph has types of its own, so only its verdict can speak for it.
+        peak = steps[0].peak if dtype == torch.float16 and not subgraphs(node) else None
+        verdict = _judge(reading, node, values, options)
+        only_masks = peak is not None and peak <= HALF_MAX and steps[0].masks
+        if verdict.status == VerdictStatus.OVERFLOW and only_masks:
+            verdict = dataclasses.replace(verdict, status=VerdictStatus.PASS, summary="")
+        if verdict.ok and spoilt and _has_nan(outputs, values) > _has_nan(read_by(node), values):
+            summary = "it makes NaN of these inputs, and nothing that depends on that is judged"
+            verdict = Verdict(status=VerdictStatus.INCONCLUSIVE, summary=summary)
+        judged.append(JudgedNode(node, dtype, verdict, peak))
+    return judged
+
+
+def _has_nan(names: Sequence[str], values: Mapping[str, Tensor]) -> bool:
+    return any(values[name].isnan().any() for name in names if name in values)
+
+
+def _judge(
+    reading: Reading, node: onnx.NodeProto, values: Mapping[str, Tensor], options: Mapping[str, Any]
+) -> Verdict:
+    names = read_by(node)
+
+    def outputs(among: Mapping[str, Tensor]) -> Tensor | tuple[Tensor, ...]:
+        first, *rest = (among[name] for name in node.output if name)
+        return (first, *rest) if rest else first
+
+    def reference(*operands: Tensor) -> Tensor | tuple[Tensor, ...]:
+        own = dict(zip(names, operands, strict=True))
+        reading.step(node, own)
+        return outputs(own)
+
+    options = {**options, "partials": _partials(node, values) or options["partials"]}
+    try:
+        return compare(outputs(values), reference, *(values[name] for name in names), **options)
+    except UsageError as error:  # such as a loop that picks its next input by a rounded value
+        return Verdict(status=VerdictStatus.INCONCLUSIVE, summary=str(error))
+
+
+def _partials(node: onnx.NodeProto, values: Mapping[str, Tensor]) -> str | None:
+    """What the node accumulates in, if the session's option does not decide that."""
+    if node.op_type == "FP8MatMulWithoutShapeInfer" and values[node.input[0]].dtype == torch.uint8:
+        return "float16"
+    for attribute in node.attribute:
+        if attribute.name == "__partials_type":
+            return "float16" if attribute.s.lower() == b"half" else "float32"
+    return None

@@ -1,0 +1,109 @@
+"""How large each value of a graph would be, if nothing before it had been stored in float16."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from ipuverify._jobs.onnx.files import LoadedFile
+from ipuverify._jobs.onnx.reading import Primitive, Reading
+
+HALF_MAX = torch.finfo(torch.float16).max
+# A mask reaches a softmax through these, which hand on a very negative value or drop it.
+_CARRIERS = frozenset(
+    """Add Cast CastLike Clip Concat Expand Flatten Gather Identity Max Remap Reshape Slice Squeeze
+    Tile Transpose Trilu Unsqueeze Where WhereV2""".split()
+)
+_INDIFFERENT = frozenset("Equal Greater Less Shape Softmax SoftmaxV2 SoftmaxV3".split())
+
+
+def label_of(primitive: Primitive) -> str:
+    """Names a primitive by its first output, and by those of the nodes that it is in."""
+    return " > ".join(node.output[0] for node in primitive.node.path)
+
+
+@dataclass(eq=False)
+class Measured:
+    """A primitive, in float32. `high` and `low` bound the finite values of its results."""
+
+    path: tuple[onnx.NodeProto, ...]
+    high: float = 0
+    low: float = 0
+    terms: float = 1  # a mean stores its sum first, which is this many times as large
+    users: set["Measured"] = field(default_factory=set)
+    # Whether its very negative values do nothing but hide something from a softmax.
+    masks: bool = False
+
+    @property
+    def largest_result(self) -> float:
+        return self.high if self.masks else max(self.high, -self.low)
+
+    @property
+    def peak(self) -> float:
+        """The largest value that it stores."""
+        return self.largest_result * self.terms
+
+
+class Ranges:
+    """Runs a graph in float32. `steps` has its primitives, in order, by their labels."""
+
+    def __init__(self, file: LoadedFile, given: Mapping[str, Tensor]) -> None:
+        self.steps: dict[str, Measured] = {}
+        # By id. Each tensor is kept, so that no other takes its id.
+        self._makers: dict[int, tuple[Tensor, Measured]] = {}
+        reading, values = Reading(file.model, self._measure), dict(given)
+        for node in file.nodes:
+            reading.step(node, values)
+        self.floats = {name for name, x in values.items() if any(map(_is_float, _tensors(x)))}
+        results = set(self._makers_of([values[name] for name in file.results]))
+        self._makers.clear()
+        self._within: dict[str, list[Measured]] = defaultdict(list)
+        for step in reversed(self.steps.values()):
+            step.masks = step not in results and all(map(_lets_masks_be, step.users))
+            self._within[step.path[0].output[0]].append(step)
+
+    def within(self, node: onnx.NodeProto) -> list[Measured]:
+        """The primitives that a node of the main graph is made of."""
+        return self._within[node.output[0]]
+
+    def _measure(self, primitive: Primitive) -> tuple[Any, ...]:
+        # A view, so that a tensor that is handed on unchanged gets an identity of its own.
+        results = tuple(
+            x[...] if isinstance(x, Tensor) else x for x in primitive.run(torch.float32)
+        )
+        step = self.steps.setdefault(label_of(primitive), Measured(primitive.node.path))
+        for maker in self._makers_of(primitive.inputs):
+            maker.users.add(step)
+        for x in _tensors(results):
+            self._makers[id(x)] = x, step
+            if _is_float(x) and x.numel():
+                if step.path[-1].op_type == "ReduceMean":
+                    step.terms = primitive.inputs[0].numel() / x.numel()
+                low, high = x.nan_to_num(0, 0, 0).aminmax()
+                step.low = min(step.low, float(low))
+                step.high = max(step.high, float(high))
+        return results
+
+    def _makers_of(self, values: object) -> Iterator[Measured]:
+        return (self._makers[id(x)][1] for x in _tensors(values) if id(x) in self._makers)
+
+
+def _lets_masks_be(user: Measured) -> bool:
+    op_type = user.path[-1].op_type
+    return op_type in _INDIFFERENT or (op_type in _CARRIERS and user.masks)
+
+
+def _is_float(x: Tensor) -> bool:
+    return x.is_floating_point()
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)

@@ -1,0 +1,10 @@
+"""An ONNX graph read as plain torch, to be a reference. It shares no code with the emulator.
+
+Importing this package fills the table of ops.
+"""
+
+from ipuverify._jobs.onnx.reading import arithmetic, graphcore, movement, norms  # noqa: F401
+from ipuverify._jobs.onnx.reading.interpreter import Primitive, Reading
+from ipuverify._jobs.onnx.reading.nodes import describe, to_tensor
+
+__all__ = ["Primitive", "Reading", "describe", "to_tensor"]

@@ -1,0 +1,192 @@
+"""Walks a graph's nodes, and those of its subgraphs and functions."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from ipuverify._errors import UsageError
+from ipuverify._jobs.onnx.reading.nodes import DEFINITIONS, OPS, Node, Op, describe, to_tensor
+
+Values = MutableMapping[str, Any]  # a tensor, or a list of them for one of ONNX's sequences
+HALF_MAX = torch.finfo(torch.float16).max
+
+
+class Primitive(NamedTuple):
+    """A node that is about to run, and that is not made of other nodes."""
+
+    inputs: Sequence[Any]
+    op: Op
+    node: Node
+
+    def run(self, precision: torch.dtype | None = None) -> tuple[Any, ...]:
+        """Its outputs. With a `precision`, all of its floats are of that type."""
+        inputs = (_held(x, precision) for x in self.inputs)
+        results = self.op(replace(self.node, precision=precision), *inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+
+class Reading:
+    """Reads the nodes of one model, and holds the state of their KV caches.
+
+    `run` may watch each primitive, or choose its precision.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, run: Callable[[Primitive], tuple[Any, ...]] = Primitive.run
+    ) -> None:
+        self._run = run
+        versions = {entry.domain: entry.version for entry in model.opset_import}
+        self._opset = versions.get("", versions.get("ai.onnx", 1))
+        self._functions = {(each.domain, each.name): each for each in model.functions}
+        self._memory: dict[str, dict[str, Tensor]] = defaultdict(dict)
+
+    def step(self, node: onnx.NodeProto, values: Values) -> None:
+        """Adds a node's outputs to `values`."""
+        try:
+            self._step(node, values, Node((), {}, self._opset, {}))
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UsageError(f"{describe(node)}: {cause}") from None
+
+    def _step(self, proto: onnx.NodeProto, values: Values, outer: Node) -> None:
+        for name in proto.input:
+            if name and name not in values:
+                raise ValueError(f"it reads {name!r}, which no earlier node makes")
+        memory = self._memory[proto.output[0]]
+        node = Node((*outer.path, proto), _attributes(proto, outer), outer.opset, memory)
+        inputs = [values[name] if name else None for name in proto.input]
+        key = "" if proto.domain == "ai.onnx" else proto.domain, proto.op_type
+        if proto.op_type in _CONTROL:
+            results = _CONTROL[proto.op_type](self, node, values, *inputs)
+        elif key in OPS:
+            results = self._run(Primitive(inputs, OPS[key], node))
+        else:
+            results = self._function(proto, key, node, inputs)
+        if any(proto.output[len(results) :]):
+            raise ValueError(f"only {len(results)} of its outputs can be read")
+        values.update(zip(proto.output, results, strict=False))
+
+    def _walk(
+        self, nodes: Iterable[onnx.NodeProto], values: Values, outer: Node, results: Iterable[str]
+    ) -> tuple[Any, ...]:
+        for proto in nodes:
+            self._step(proto, values, outer)
+        return tuple(values.get(name) for name in results)
+
+    def _function(
+        self, proto: onnx.NodeProto, key: tuple[str, str], node: Node, inputs: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """An op that the model defines, or that ONNX defines in terms of simpler ones."""
+        function, defaults = self._functions.get(key), {}
+        if function is not None:
+            defaults = {each.name: _value(each) for each in function.attribute_proto}
+        elif key in DEFINITIONS:
+            function = DEFINITIONS[key](node, *inputs)
+        elif not key[0] and onnx.defs.has(proto.op_type, node.opset):
+            schema = onnx.defs.get_schema(proto.op_type, node.opset)
+            function = _definition(schema, proto, node.opset, inputs)
+            given = {name: each.default_value for name, each in schema.attributes.items()}
+            defaults = {name: _value(each) for name, each in given.items() if each.type}
+        if function is None:
+            raise ValueError(f"ipuverify knows no such op in the domain {key[0] or 'ai.onnx'!r}")
+        versions = {entry.domain: entry.version for entry in function.opset_import}
+        inner = replace(
+            node, attributes={**defaults, **node.attributes}, opset=versions.get("", node.opset)
+        )
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        wanted = function.output[: len(proto.output)]
+        return self._walk(function.node, values, inner, wanted)
+
+    def _graph(
+        self, graph: onnx.GraphProto, node: Node, outer: Values, inputs: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        own = {each.name: to_tensor(numpy_helper.to_array(each)) for each in graph.initializer}
+        own.update(zip((info.name for info in graph.input), inputs, strict=True))
+        return self._walk(graph.node, ChainMap(own, outer), node, (x.name for x in graph.output))
+
+    def _call(self, node: Node, values: Values, *inputs: Tensor) -> tuple[Any, ...]:
+        return self._graph(node.get("callee"), node, values, inputs)
+
+    def _if(self, node: Node, values: Values, condition: Tensor) -> tuple[Any, ...]:
+        return self._graph(
+            node.get("then_branch" if condition else "else_branch"), node, values, ()
+        )
+
+    def _loop(
+        self, node: Node, values: Values, limit: Tensor | None, going: Any, *carried: Any
+    ) -> tuple[Any, ...]:
+        going = torch.tensor(True) if going is None else going
+        rows: list[Sequence[Tensor]] = []
+        while going and (limit is None or len(rows) < limit):
+            given = torch.tensor(len(rows)), going, *carried
+            going, *results = self._graph(node.get("body"), node, values, given)
+            carried = tuple(results[: len(carried)])
+            rows.append(results[len(carried) :])
+        return *carried, *(torch.stack(scan) for scan in zip(*rows, strict=True))
+
+
+_CONTROL: Mapping[str, Callable[..., tuple[Any, ...]]] = {
+    "Call": Reading._call,
+    "If": Reading._if,
+    "Loop": Reading._loop,
+}
+
+
+def _held(value: Any, precision: torch.dtype | None) -> Any:
+    if precision is None or not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    if precision == torch.float16 and value.dtype != precision:
+        # A mask's "minus infinity" becomes float16's own, which is no overflow.
+        value = value.clamp(min=-HALF_MAX) if _is_masking(value) else value
+    return value.to(precision)
+
+
+def _is_masking(value: Tensor) -> bool:
+    return value.dtype == torch.float32 and bool((value.numpy() < -HALF_MAX).any())
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return to_tensor(numpy_helper.to_array(value))
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _attributes(proto: onnx.NodeProto, outer: Node) -> dict[str, Any]:
+    """Inside a function, an attribute may refer to one of the function's own."""
+    found = {
+        each.name: outer.get(each.ref_attr_name) if each.ref_attr_name else _value(each)
+        for each in proto.attribute
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _definition(
+    schema: onnx.defs.OpSchema, proto: onnx.NodeProto, opset: int, inputs: Sequence[Any]
+) -> onnx.FunctionProto | None:
+    described: Any = schema  # its stubs lack these members
+    fixed = [each for each in described.function_opset_versions if each <= opset]
+    typed = [each for each in described.context_dependent_function_opset_versions if each <= opset]
+    body = b""
+    if typed:
+        types = [_type_of(x).SerializeToString() for x in inputs]
+        body = described.get_context_dependent_function_with_opset_version(
+            max(typed), proto.SerializeToString(), types
+        )
+    elif fixed:
+        body = described.get_function_with_opset_version(max(fixed))
+    return onnx.FunctionProto.FromString(body) if body else None
+
+
+def _type_of(x: Tensor | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(str(x.dtype).removeprefix("torch.")))
+    return helper.make_tensor_type_proto(element, x.shape)

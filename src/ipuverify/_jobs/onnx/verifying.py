@@ -1,0 +1,143 @@
+"""From the files' names to a record and an exit status."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ipuverify._budget import BUDGETS_VERSION, Tolerances, Verdict, severity
+from ipuverify._budget.formats import name_of
+from ipuverify._errors import ExitStatus, UsageError
+from ipuverify._jobs.onnx import inputs
+from ipuverify._jobs.onnx.against import Original
+from ipuverify._jobs.onnx.answer import Answer
+from ipuverify._jobs.onnx.files import load_file
+from ipuverify._jobs.onnx.judging import judge_nodes
+from ipuverify._jobs.onnx.ranges import Ranges
+from ipuverify._jobs.onnx.reading import describe, to_tensor
+from ipuverify._jobs.onnx.running import device_nodes, run_file
+from ipuverify._record.attempt import figures_of
+from ipuverify._record.entries import CaseEntry, CaseStatus, Entry, RowEntry, TargetEntry
+from ipuverify._record.writer import start_now
+from ipuverify._report.recorder import Recorder
+from ipuverify._targets.base import Target
+
+# The name of the record's row for the comparison with the original.
+_AGAINST = "against_original"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxRequest:
+    """The arguments of the command, which describes them."""
+
+    file: Path
+    against: Path | None = None
+    inputs: Path | None = None
+    target: str = "emulator"
+    partials: str = "float32"
+    seed: int = 0
+    tolerances: Path | None = None
+    out: Path | None = None
+    reports: str | None = None
+
+
+def verify_onnx(request: OnnxRequest, target: Target) -> ExitStatus:
+    """All that can be wrong with the input is found before anything is run or written."""
+    tolerances = Tolerances.load(request.tolerances)
+    file = load_file(request.file)
+    file.require_runnable()
+    given = inputs.read_arrays(request.inputs) if request.inputs else {}
+    arrays = inputs.complete(file, given, request.seed)
+    with _naming(file.path):
+        values = {**file.weight_tensors(), **_as_tensors(arrays)}
+        ranges = Ranges(file, values)
+    original = None
+    if request.against:
+        source = load_file(request.against)
+        same = inputs.for_original(source, file, arrays)
+        with _naming(source.path):
+            original = Original(source, _as_tensors(same))
+    options = _options(request, target)
+    start = start_now("onnx", model=str(request.file), seed=request.seed)
+    with Recorder(request.out, start, reports=request.reports) as record:
+        record.add(TargetEntry(target=request.target, **target.describe()._asdict()))
+        fetched = device_nodes(file, ranges.floats)
+        wanted = [name for node in fetched for name in node.output if name]
+        values |= run_file(file, arrays, wanted, target, request.partials, request.seed)
+        nodes = judge_nodes(file, values, fetched, ranges, options)
+        found = original.locate(file, values, options) if original else None
+        answer = Answer(file, values, nodes, original, found)
+        record.add(*_entries(answer, request, tolerances), answer.section())
+    print(*answer.lines(), *record.summary(table=False), sep="\n")
+    return record.status
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _as_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: to_tensor(array) for name, array in arrays.items()}
+
+
+def _options(request: OnnxRequest, target: Target) -> dict[str, Any]:
+    """Those of `compare`. PopART's norms take their variance in one pass."""
+    return {
+        "partials": request.partials,
+        "arithmetic": target.arithmetic,
+        "variance": "one_pass",
+        "gelu": "ipu_half",
+        "target": request.target,
+        "tolerances": request.tolerances,
+    }
+
+
+def _entries(answer: Answer, request: OnnxRequest, tolerances: Tolerances) -> list[Entry]:
+    """A row for each op and type, and in it a case for each node."""
+    rows: dict[tuple[str, str], RowEntry] = {}
+
+    def case(op: str, dtype: str, part: str, verdict: Verdict) -> CaseEntry:
+        names: dict[str, Any] = {
+            "op": op,
+            "dtype": dtype,
+            "partials": request.partials,
+            "target": request.target,
+        }
+        limits = tolerances.limits(**names | {"op": ""}).as_dict()
+        rows[op, dtype] = RowEntry(
+            **names, frontend="poprt", limits=limits, budgets=BUDGETS_VERSION
+        )
+        return CaseEntry(
+            **names,
+            frontend="poprt",
+            test=part,
+            id=part,
+            part=part,
+            seed=request.seed,
+            status=CaseStatus(verdict.status),
+            message=None if verdict.ok else str(verdict),
+            comparisons=1,
+            figures=figures_of(verdict),
+        )
+
+    cases = [
+        case(each.node.op_type, name_of(each.dtype), describe(each.node), each.verdict)
+        for each in answer.nodes
+    ]
+    if (found := answer.found) is not None:
+        verdicts = [each.verdict for each in (*found.faults[:1], *found.pairs)]
+        worst = max(verdicts, key=severity, default=Verdict(status=found.status))
+        has_half = any(dtype == "float16" for _, dtype in rows)
+        whole = case(_AGAINST, "float16" if has_half else "float32", "the original", worst)
+        whole.status, whole.comparisons = CaseStatus(found.status), len(found.pairs)
+        whole.message = None if found.ok else "\n".join(answer.against_original())
+        cases.append(whole)
+    return [*rows.values(), *cases]
