@@ -199,7 +199,7 @@ def factor_just_below_one(k):
 
 @witness
 def stored_reciprocal(k):
-    a, b = k.normal(2, 4096, dtype=F32)
+    a, b = k.normal(16, 4096, dtype=F32), k.normal(16, 1, dtype=F32)
     return judged(a * (1 / b), torch.div, a, b)
 
 

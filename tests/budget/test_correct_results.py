@@ -291,3 +291,14 @@ def test_a_row_may_be_scaled_by_almost_one(k, dtype, roundoffs):
         return (wide * (nudge * wide.square().mean(-1, keepdim=True).rsqrt())).to(dtype)
 
     assert_matches(norm(x), norm, x)
+
+
+def test_a_chain_of_additions_may_start_at_its_large_term(k):
+    parts = [*k.uniform(15, 4096, scale=5e-4), 1 + k.uniform(4096)]
+    assert_matches(sum(reversed(parts)), sum, parts, shards=16)
+    assert compare(sum(reversed(parts)), sum, parts).status == "fail"
+
+
+def test_a_chain_of_additions_may_overflow_in_another_order():
+    parts = list(torch.tensor([[40000.0], [-3002], [-30000], [40000]]).half())
+    assert compare(sum(parts[::3] + parts[1:3]), sum, parts, shards=4).status == "overflow"

@@ -23,7 +23,7 @@ from ipuverify._budget.estimate import (
 from ipuverify._budget.formats import FLOAT, HALF, Array, Format
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.rounding import Addend, Rounding
-from ipuverify._budget.summation import between_shards
+from ipuverify._budget.summation import Error, between_shards
 
 Operand = Estimate | float
 
@@ -43,6 +43,8 @@ _SHRINKAGE = 0.44
 _UNDER_A_MASK = 1 / 64
 # Two operands of a step may both be off, so one alone is moved by more than its usual reach.
 _JOINT_REACH = 8
+# Two terms have only one order.
+_FEWEST_TO_REORDER = 3
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,20 @@ class Arithmetic(Rounding):
 
     def add(self, a: Operand, b: Operand, sign: int = 1) -> Estimate:
         a, b = self.operand(a), self.operand(b)
-        terms = _chained(a, b, sign, self.lowering)
-        steps = reordered = None
-        if terms is not None and len(terms) > 2:
-            allowed = sum(x.chain.variance for x in (a, b) if x.chain)
-            reordered = chain_in_any_order(self, terms, allowed)
+        steps = None
         for summed, bias in ((a, b), (b, a)):
             if summed.hops and len(bias.shape) < len(summed.shape):
                 steps = bias_on_one_shard(self, bias.value, summed.hops)
-        out = self._add(a, b, sign, total(steps, reordered))
-        if terms is None or out.exact:
+        chain = _chained(a, b, sign, self.lowering)
+        if chain is None:
+            return self._add(a, b, sign, steps)
+        extra = chain_in_any_order(self, chain) or Error(np.zeros(()))
+        out = self._add(a, b, sign, unless_zero(extra.variance)).loosened(extra.bound)
+        out = overflow.possible(out, extra.may_overflow)
+        if out.exact:
             return out
-        earlier = (x.chain.variance for x in (a, b) if x.chain)
-        chain = Chain(terms, total(self.rounding(out.value), reordered, *earlier))
+        variance = total(self.rounding(out.value), extra.variance, chain.variance)
+        chain = Chain(chain.terms, variance, total(extra.bound, chain.bound))
         return Estimate(out.value, *out.errors, chain=chain)
 
     @by_rows
@@ -106,14 +109,14 @@ class Arithmetic(Rounding):
             return self.mul(a, Estimate(inverse.value, bound=error))
         a, inverse = self.operand(a), self.through_pole(np.reciprocal, b)
         self.note_product(a, b)
-        out = linear(a.value / b.value, (inverse.value, a), (a.value, inverse))
-        return self.round(self.disturbed(out, stored_reciprocal(self, a, inverse), inverse.value))
+        inverse = self.disturbed(inverse, stored_reciprocal(self, inverse.value))
+        return self.round(linear(a.value / b.value, (inverse.value, a), (a.value, inverse)))
 
     def through_pole(self, function: Callable[[Array], Array], x: Estimate) -> Estimate:
         """As `through`, for a function that is infinite at zero and so unknown within its reach.
 
         One kernel may really land on the pole. A deep budget that reaches it is merely too wide,
-        and excuses no NaN.
+        and excuses no NaN unless the true value is on the pole.
         """
         y = through(function, x)
         if x.exact:
@@ -122,7 +125,7 @@ class Arithmetic(Rounding):
         if not near.any():
             return y
         y = Estimate.select(near, Estimate(y.value, overflow=y.overflow), y).unknown_where(near)
-        return y if self.deep else overflow.possible(y, near & ~x.unknown)
+        return overflow.possible(y, near & (x.value == 0 if self.deep else ~x.unknown))
 
     def function(
         self,
@@ -157,25 +160,33 @@ def _under_a_mask(format: Format, x: Estimate, mask: Array) -> Estimate:
     return Estimate.select(lost, hidden.with_overflow(x.overflow), x)
 
 
-def _chained(a: Estimate, b: Estimate, sign: int, lowering: Lowering) -> tuple[Array, ...] | None:
-    """The terms of a + b, if that many may lie on different shards."""
+def _chained(a: Estimate, b: Estimate, sign: int, lowering: Lowering) -> Chain | None:
+    """That of a + b before it is stored, if its terms may all lie on different shards."""
     most = max(lowering.splits(sys.maxsize), default=1)
-    if most < 3 or a.shape != b.shape:
+    if most < _FEWEST_TO_REORDER or a.shape != b.shape:
         return None
-    left, right = (x.chain.terms if x.chain else (x.value,) for x in (a, b))
-    if len(left) + len(right) > most:
+    left, right = (x.chain or Chain((x.value,)) for x in (a, b))
+    if len(left.terms) + len(right.terms) > most:
         return None
-    return left + (right if sign > 0 else tuple(-term for term in right))
+    terms = left.terms + (right.terms if sign > 0 else tuple(-term for term in right.terms))
+    return Chain(terms, total(left.variance, right.variance), total(left.bound, right.bound))
 
 
 @allowance
-def chain_in_any_order(ar: Rounding, terms: tuple[Array, ...], allowed: Array | float) -> Array:
-    """variance = that of `between_shards`, less what the chain's own order was allowed
+def chain_in_any_order(ar: Rounding, chain: Chain) -> Error | None:
+    """error = that of `between_shards`, less what the chain's own order was allowed
 
     A reference may spell a sum over shards as a + b + c, and a collective takes another order.
     """
-    pieces = np.stack(terms)
-    return np.maximum(between_shards(ar, pieces, pieces.sum(0), stored=False).variance - allowed, 0)
+    if len(chain.terms) < _FEWEST_TO_REORDER:
+        return None
+    pieces = np.stack(chain.terms)
+    variance, bound, may_overflow = between_shards(ar, pieces, pieces.sum(0), stored=False)
+    if chain.variance is not None:
+        variance = np.fmax(variance - chain.variance, 0)
+    if bound is not None and chain.bound is not None:
+        bound = np.fmax(bound - chain.bound, 0)
+    return Error(variance, bound, may_overflow)
 
 
 @allowance
@@ -220,14 +231,14 @@ def factor_just_below_one(format: Format, mantissas: Array) -> float | None:
 
 
 @allowance
-def stored_reciprocal(ar: Rounding, a: Estimate, inverse: Estimate) -> Array | None:
-    """variance = a^2 times one rounding of 1 / b, in float32 and float64
+def stored_reciprocal(ar: Rounding, inverse: Array) -> Array | None:
+    """variance = one rounding of 1 / b, in float32 and float64
 
     A kernel may multiply by the reciprocal. A 16-bit one keeps that in float32.
     """
     if ar.format.digits < FLOAT.digits:
         return None
-    return np.square(a.value) * ar.to(ar.format.unbounded).rounding(inverse.value)
+    return ar.to(ar.format.unbounded).rounding(inverse)
 
 
 @allowance

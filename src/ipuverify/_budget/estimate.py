@@ -22,7 +22,8 @@ class Chain(NamedTuple):
     """The terms of a sum that is spelt a + b + c, and what its inner additions were allowed."""
 
     terms: tuple[Array, ...]
-    variance: Array | float
+    variance: Array | None = None
+    bound: Array | None = None
 
 
 class Parts(NamedTuple):
