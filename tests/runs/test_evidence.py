@@ -18,6 +18,7 @@ def test_a_row_without_a_verdict_is_named_everywhere(project):
     status, told = project.run("--reports=all")
     assert status == 5
     assert f"no verdict: {HALF}" in told
+    assert sum(bool(case["diagnosis"]) for case in project.entries("case")) == 1
     for name in ("report.html", "summary.md"):
         assert f"No verdict on {HALF}" in (project.folder / "run" / name).read_text()
     junit = ElementTree.parse(project.folder / "run/junit.xml")

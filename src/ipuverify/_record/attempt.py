@@ -9,7 +9,7 @@ import msgspec
 from ipuverify._budget import BUDGETS_VERSION, Tolerances, Verdict
 from ipuverify._device.worker.program import Refused
 from ipuverify._diagnosis import failure_file
-from ipuverify._diagnosis.stages import diagnose
+from ipuverify._diagnosis.cases import diagnosis
 from ipuverify._engine.check import Check, limits_for, selectors
 from ipuverify._engine.outcome import Outcome
 from ipuverify._errors import DeviceError, OutOfTime, Unsupported, UsageError
@@ -75,7 +75,7 @@ class Attempt:
         assert self.outcome is not None
         try:
             self.entry.message = str(self.check.explained(self.outcome))
-            self.entry.diagnosis = diagnose(self.check, self.outcome).lines
+            self.entry.diagnosis = diagnosis(self.check, self.outcome)
         except Exception as error:  # A lost device or a broken stage must not hide the failure.
             reason = first_line(f"{type(error).__name__}: {error}")
             self.entry.diagnosis = [f"stage: not found, as the search for it raised {reason}"]

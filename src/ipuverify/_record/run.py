@@ -220,7 +220,8 @@ class Run:
     def _unverified(self) -> Iterator[Gap]:
         reasons: dict[RowKey, str] = {}
         for key, case in self._unusual:
-            reasons.setdefault(key, first_line(case.reason or case.message or ""))
+            words = [first_line(case.reason or case.message or ""), *(case.diagnosis or ())[:2]]
+            reasons.setdefault(key, "; ".join(words))
         for key, row in sorted(self.rows.items()):
             # A row that pins a known finding has its verdict, which is that it still fails.
             pinned = row.standing == Standing.EXCUSED and not row.waived

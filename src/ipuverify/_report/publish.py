@@ -65,7 +65,7 @@ def _set_aside(run: Run) -> dict[CaseStatus, list[tuple[str, int, str]]]:
     groups: dict[CaseStatus, dict[tuple[str, str], list[str]]]
     groups = defaultdict(lambda: defaultdict(list))
     for key, case in run.cases(*_SET_ASIDE):
-        why = case.reason or case.message or ""
+        why = "\n".join([case.reason or case.message or "", *(case.diagnosis or ())])
         if case.status == CaseStatus.WAIVED:
             why = f"{why}\n{case.id}"
         groups[case.status][key.name, case.reason or ""].append(why)

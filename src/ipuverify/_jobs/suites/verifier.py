@@ -12,7 +12,7 @@ from ipuverify._jobs.suites.profiles import Profile
 from ipuverify._jobs.suites.search import Search
 from ipuverify._jobs.suites.seeds import COMMON_CASES, COMMON_INPUTS, Seeds
 from ipuverify._record.attempt import Attempt, attempt, case_entry, context
-from ipuverify._record.entries import FAILING, CaseEntry, CaseStatus, Entry
+from ipuverify._record.entries import FAILING, NO_VERDICT, CaseEntry, CaseStatus, Entry
 from ipuverify._record.waivers import Waivers
 from ipuverify._spec.case import Case, Row
 from ipuverify._targets.base import Target
@@ -163,12 +163,19 @@ class Verifier:
             if entry.status in FAILING:
                 return tried
             if self.failure is None:
+                if self._first_without_a_verdict(entry):
+                    tried.explain()
                 self.entries.append(entry)
                 if entry.out_of_time:
                     raise Enough
             if not self._more_data_helps(entry):
                 break
         return None
+
+    def _first_without_a_verdict(self, entry: CaseEntry) -> bool:
+        """That one is diagnosed, unless it would cost a compile. It stands for the others."""
+        first = not any(earlier.status in NO_VERDICT for earlier in self.entries)
+        return entry.status in NO_VERDICT and first and not self.target.scarce
 
     def _more_data_helps(self, entry: CaseEntry) -> bool:
         """Not for a shape that cannot run. Off the device, only to follow how a shape rounds."""
