@@ -1,4 +1,4 @@
-"""Locates a failure on any target: the first stage that leaves its budget, and on which replicas."""
+"""Locates a failure on any target: the first stage that leaves its budget, and its replicas."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -8,6 +8,7 @@ from ipuverify._budget import Verdict, VerdictStatus
 from ipuverify._budget.formats import HALF
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
+from ipuverify._diagnosis.locate.layouts import ALIKE
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
 from ipuverify._diagnosis.locate.pairs import GROSS, Pair
 from ipuverify._diagnosis.locate.program import Program, is_real, is_stored
@@ -116,8 +117,11 @@ class Blame:
             self._add_unpaired(culprit, node, pair.verdict, pair)
 
     def _first_shuffled(self, node: Node) -> tuple[CapturedTensor, Node] | None:
-        """Heads in another order pass as a layout, until an op meets the right order."""
-        found, flowing = None, [each for each in node.upstream if not each.is_leaf]
+        """Heads in another order pass as a layout, until a product meets the right order."""
+        first = next((each for each in node.stretch() if each.upstream and not each.moves), node)
+        if not first.place.op.endswith("mm"):
+            return None
+        found, flowing = None, [each for each in first.upstream if not each.is_leaf]
         while shuffled := [each for each in flowing if self._is_shuffled(each)]:
             found = shuffled[0].partners.passing[0].tensor, shuffled[0]
             flowing = list(shuffled[0].upstream)
@@ -127,13 +131,14 @@ class Blame:
         pairs = node.partners.passing
         if not pairs or not pairs[0].layout.shuffled or not self.program.has_dataflow:
             return False
-        table = pairs[0].tensor.origin.role is TensorRole.CONSTANT
-        return not table and (node.is_leaf or bool(node.upstream))
+        origin = pairs[0].tensor.origin
+        return origin.role is not TensorRole.CONSTANT and not origin.exact
 
     def _suspect(self, node: Node, pair: Pair | None = None) -> tuple[Node, Pair] | None:
         """An earlier pair that fails, though the reference could not go on from it."""
         start = next((each for each in node.upstream if _is_scaled(each)), None)
-        if start and (pair is None or pair.scale == 1) and not node.partners.fault:
+        only_scaled = pair and pair.scale == 1 and pair.layout.unlikeness < 2 * ALIKE
+        if start and only_scaled and not node.partners.fault:
             while not start.partners.rescaled:
                 start = next(filter(_is_scaled, start.upstream))
             assert start.partners.doubt is not None
