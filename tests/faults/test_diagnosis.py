@@ -1,7 +1,9 @@
 import pkgutil
+from dataclasses import replace
 
 import pytest
 
+from ipuverify._diagnosis.cases import diagnosis
 from ipuverify._diagnosis.stages import diagnose
 from ipuverify._errors import DeviceError
 from ipuverify._record.attempt import attempt
@@ -76,3 +78,35 @@ def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkey
         tried.explain()
     assert tried.entry.status == "fail" and tried.failure_file()
     assert "the worker died" in tried.entry.diagnosis[0]
+
+
+def test_on_the_emulator_a_wrong_weight_is_named_without_any_stage(broken):
+    mesh = {"data_parallel": 2, "shards": 9}
+    with broken("last_shard_repeats_the_first", "gated_mlp", **MLP, **mesh) as check:
+        layer = replace(check.row.layer, stages=())
+        check = replace(check, row=replace(check.row, layer=layer))
+        lines = diagnosis(check, check.run())
+    assert lines[0].startswith("op: the variable `") and "up.weight" in lines[0]
+    assert "where: replicas 8 17 of 18" in lines
+
+
+def test_a_gradient_is_located_though_its_layer_has_no_stages(broken):
+    with broken("gradient_summed_twice", "gated_mlp_gradient", **MLP, shards=4) as check:
+        lines = diagnosis(check, check.run())
+    assert lines[0].startswith("op: ") and "all_reduce" in lines[0]
+    assert "looks: a constant gain of 4, which equals `shards`" in lines
+
+
+def test_a_stage_from_inside_a_module_leaves_the_rest_of_the_diagnosis(broken, monkeypatch):
+    with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
+        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:Call.run")
+        popxl = pkgutil.resolve_name("popxl")
+
+        def with_an_inner_tensor(*args):
+            stages, loader = run(*args)
+            inner = popxl.gcg().ir.create_graph(lambda x: x + x, stages["y"]).outputs[0]
+            return {"y": stages["y"], "up_proj": inner}, loader
+
+        monkeypatch.setattr("ipuverify._device.graphs.modules.Call.run", with_an_inner_tensor)
+        stage, where = diagnose(check, check.run()).lines
+    assert stage.startswith("stage: not found, as asking") and where == "where: replicas 0-1 of 2"

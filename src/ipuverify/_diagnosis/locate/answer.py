@@ -63,6 +63,7 @@ class Fault(Paired):
         looks: the pattern of the error, where it is clear.
         last_good: the latest tensor before it that passes.
         between: the lines of the unpaired ops from there to here, any of which may be the cause.
+        caller: for a constant, the line that called the function that makes it.
         reads: the numbers that those ops take as constants.
         seen_at: the later op that `verdict` is on, if this one has no partner to be judged by.
         repeats: the same fault in later layers or steps.
@@ -72,6 +73,7 @@ class Fault(Paired):
     looks: tuple[str, ...] = ()
     last_good: Paired | None = None
     between: tuple[str, ...] = ()
+    caller: str | None = None
     reads: tuple[float, ...] = ()
     seen_at: str | None = None
     repeats: tuple["Fault", ...] = ()
@@ -184,7 +186,7 @@ def described(fault: Fault, replicas: int) -> list[tuple[str, str]]:
     seen = f"seen in {fault.seen_at}: " if fault.seen_at else ""
     rows = [
         ("line", _code(fault.source)),
-        ("in", fault.path),
+        ("in", fault.path or (f"a call at {shortened(fault.caller)}" if fault.caller else "")),
         ("reference", " ".join(filter(None, reference))),
         ("last good", fault.last_good.title if fault.last_good else ""),
         ("between", _listed([shortened(line) for line in fault.between], most=2 * _MOST_LISTED)),

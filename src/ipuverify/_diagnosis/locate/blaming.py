@@ -227,6 +227,7 @@ class Blame:
         chain = self.unexplained(culprit)
         own = paired(self.program, culprit, node, verdict)
         lines = (str(each.origin.source) for each in chain if each.origin.source and is_real(each))
+        callers = culprit.origin.sources[1:]
         fault = Fault(
             **vars(own),
             replicas=pair.replicas if pair else (),
@@ -234,6 +235,7 @@ class Blame:
             last_good=self._last_good(chain),
             between=tuple(line for line in dict.fromkeys(lines) if line != own.source),
             reads=tuple(dict.fromkeys(self._numbers(chain))),
+            caller=str(callers[0]) if callers and own.kind is Kind.CONSTANT else None,
             seen_at=seen_at,
         )
         order = culprit.id if self.program.has_dataflow else node.number

@@ -24,7 +24,7 @@ DISTINCTIVE = 4
 # How many ways of laying the axes on each other are tried, and how many of those are cut finer.
 _ALIGNMENTS, _REFINED = 6, 4
 # One that is this much odder than the likeliest is not tried.
-_ODDER = 1.85
+_ODDER = 2.2
 
 
 class Axis(NamedTuple):
@@ -164,13 +164,15 @@ def _grid(axes: tuple[Axis, ...], inner: tuple[Axis, ...]) -> Grid:
 
 
 def _oddity(cut: Cut) -> float:
-    """Layouts mostly keep an axis whole or divide it evenly, and keep the last one last."""
+    """Only an order to try them in. Layouts mostly keep an axis whole or divide it evenly, and
+    keep the last one last. Few blocks are quicker to match than many.
+    """
     oddity = 0.5 * cut.transposes + 0.4 * (len(cut.reference.outer) + len(cut.program.outer))
     for ours, theirs in zip(cut.reference.inner, cut.program.inner, strict=True):
         short, long = sorted((ours.length, theirs.length))
         oddity += (short != long) + 0.3 * bool(long % short)
     together = (1, 1) in zip(cut.reference.strides, cut.program.strides, strict=True)
-    return oddity + 0.5 * (not together)
+    return oddity + 0.5 * (not together) + 0.07 * math.log2(cut.comparisons)
 
 
 def _by_common_divisor(cut: Cut) -> Cut:

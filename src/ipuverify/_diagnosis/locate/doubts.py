@@ -23,6 +23,8 @@ from ipuverify._diagnosis.locate.program import is_stored
 _PASSES, _HANDED_ON, _PATIENCE, _LONGEST = 3, 3, 32, 160
 # A trial is given up once this many later pairs fail.
 _FAILURES = 5
+# A rival is closer if its difference is below this share.
+_CLEARLY = 0.7
 # Merit is the logarithm of how close pairs are. A pass counts as being e^3 times closer, and
 # differences in merit below the second figure come from rounding alone.
 _PASS_MERIT, _CHANCE = 3.0, 0.3
@@ -108,7 +110,10 @@ def _passes(nodes: Iterable[Node]) -> int:
 def _is_closer(rival: Pair | None, doubt: Pair) -> bool:
     if rival is None or rival.tensor is not doubt.tensor:
         return False
-    return rival.difference < 0.7 * doubt.difference and doubt.layout.overlaps(rival.layout)
+    # One row of a table of sines is much like the frequencies that it was made from.
+    larger = rival.verdict.elements >= 4 * doubt.verdict.elements and not rival.layout.cut.fine
+    closer = rival.difference < _CLEARLY * doubt.difference
+    return (closer or (larger and is_stored(doubt.tensor))) and doubt.layout.overlaps(rival.layout)
 
 
 def _goes_unfelt(doubt: Pair, following: list[Node]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FORMATS, Array, Format
+from ipuverify._budget.formats import FORMATS, Array, Format, as_float64
 from ipuverify._budget.history import History
 from ipuverify._budget.rules import RULES
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
@@ -98,7 +98,7 @@ class Gathered:
 
     @cached_property
     def wide(self) -> Array:
-        return torch.from_numpy(np.stack(self.copies)).double().numpy()
+        return as_float64(torch.from_numpy(np.stack(self.copies)))
 
     def hide_masked(self, expected: Array) -> None:
         if self._masks and len(self.layout.tensors) > 1:

@@ -1,5 +1,6 @@
 """The program's side: its tensors, how they follow from each other, and which are worth a look."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -22,6 +23,7 @@ _SIMILAR, _SIMILAR_WITHIN = 3, 0.05
 _ENOUGH = 1 << 16
 # How many tensors to either side may hold a table that the reference computes ahead of its use.
 _NEARBY = 128
+_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
 _STORED = (TensorRole.VARIABLE, TensorRole.CONSTANT, TensorRole.INPUT, TensorRole.EARLIER)
 
 
@@ -42,8 +44,7 @@ class Recording(Protocol):
 
 def dtype_of(tensor: CapturedTensor) -> torch.dtype | None:
     """None for a format that torch lacks."""
-    dtype = getattr(torch, tensor.dtype, None)
-    return dtype if isinstance(dtype, torch.dtype) else None
+    return _DTYPES.get(tensor.dtype)
 
 
 def is_real(tensor: CapturedTensor) -> bool:
@@ -70,9 +71,11 @@ class Program:
         self._sites: dict[CapturedTensor, int] = {}
         self._kept: dict[CapturedTensor, dict[Holder, Array]] = {}
         self._kept_bytes = 0
-        for tensor in self.tensors:
+        self.distinct = _without_repeated_runs(self.tensors)
+        for tensor in self.distinct:
             for operand in self.operands(tensor):
                 self.users[operand].append(tensor)
+        for tensor in self.tensors:
             if source := self._source_of_values(tensor):
                 self._carried[tensor] = source
 
@@ -101,17 +104,17 @@ class Program:
 
     @cached_property
     def computed(self) -> list[CapturedTensor]:
-        return list(filter(self.computes, self.tensors))
+        return list(filter(self.computes, self.distinct))
 
     @cached_property
     def inputs(self) -> list[CapturedTensor]:
         if not self.has_dataflow:
             return []
-        return [each for each in self.tensors if each.origin.role is TensorRole.INPUT]
+        return [each for each in self.distinct if each.origin.role is TensorRole.INPUT]
 
     @cached_property
     def results(self) -> list[CapturedTensor]:
-        return [each for each in self.tensors if each.origin.role is TensorRole.RESULT]
+        return [each for each in self.distinct if each.origin.role is TensorRole.RESULT]
 
     def site(self, tensor: CapturedTensor) -> Hashable:
         """The same for each run of one op: in another layer, micro-batch or step."""
@@ -170,7 +173,7 @@ class Program:
     @cached_property
     def _twins(self) -> dict[Hashable, list[CapturedTensor]]:
         firsts: dict[Hashable, dict[int, CapturedTensor]] = defaultdict(dict)
-        for tensor in self.tensors:
+        for tensor in self.distinct:
             if is_real(tensor) and tensor not in self._carried:
                 firsts[_contents(tensor)].setdefault(tensor.run, tensor)
         return {key: list(each.values()) for key, each in firsts.items()}
@@ -198,7 +201,7 @@ class Program:
     @cached_property
     def _magnitudes(self) -> Array:
         figures = np.full((len(self.tensors), 2), np.nan)
-        for tensor in self.tensors:
+        for tensor in self.distinct:
             if is_real(tensor) and tensor not in self._carried:
                 sums = ((row.abs_sum, row.square_sum, row.nonzero) for row in tensor.rows)
                 figures[tensor.id] = _logarithms(*map(sum, zip(*sums, strict=True)))
@@ -210,6 +213,15 @@ def magnitudes_of(values: Array) -> Array:
     sizes = np.abs(values.reshape(-1)[:: 1 + values.size // _ENOUGH | 1], dtype=np.float64)
     sizes = sizes[np.isfinite(sizes)]
     return np.array(_logarithms(sizes.sum(), np.vdot(sizes, sizes), np.count_nonzero(sizes)))
+
+
+def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTensor]:
+    """A run that computes the very same as an earlier one, as in a benchmark, adds nothing."""
+    runs: dict[Hashable, list[CapturedTensor]] = {}
+    for _, group in itertools.groupby(tensors, key=lambda each: each.run):
+        run = list(group)
+        runs.setdefault(tuple(_contents(each) for each in run if not is_stored(each)), run)
+    return [tensor for run in runs.values() for tensor in run]
 
 
 def _holders(tensor: CapturedTensor) -> Iterator[Holder]:

@@ -50,6 +50,9 @@ _NEAR = 3
 _CLOSELY, _ROUGHLY, _FAR = 0.1, 0.4, 1.5
 # A site is not looked at again for an op that it has twice had nothing to do with.
 _STRIKES = 2
+# After this many unpaired steps of the reference, the program has either fused them or gone wrong.
+# Either way, the next pair is one that comes straight from an earlier pair.
+_LOST = 8
 # Values that are more unlike than this cannot pass, so only the likeliest of them are judged.
 _HOPELESS = 0.05
 # Operands up to this size are rounded when a step is run again with fewer bits.
@@ -105,11 +108,12 @@ class Search:
         """The likeliest first."""
         program = self.program
         flowing = [each for each in node.upstream if not is_stored(_held(each)[0])]
-        tables = [] if flowing and not node.is_leaf else program.tables(self.latest)
         if flowing:
             starts = _held(flowing[0])
         else:
-            yield from (Family([t]) for t in tables if t.origin.role is TensorRole.CONSTANT)
+            if node.tensor is not None and node.tensor.numel() <= _SMALL:
+                tables = program.tables(self.latest)
+                yield from (Family([t]) for t in tables if t.origin.role is TensorRole.CONSTANT)
             starts = [tensor for each in node.upstream for tensor in _held(each)]
             starts += self.latest if node.is_leaf and self.latest else program.inputs
         if program.has_dataflow:
@@ -117,17 +121,20 @@ class Search:
             # The others' own users are tried too, as that one may have led nowhere.
             starts += [twin for tensor in starts for twin in program.twins(tensor)]
             others = (tensor for each in flowing[1:] for tensor in _held(each))
-            levels = [*program.after(starts, _DEPTH), *program.after(others, 1)]
+            depth = _DEPTH if node.gap < _LOST else _NEAR - 1
+            levels = itertools.chain(program.after(starts, depth), program.after(others, 1))
         else:
             starts = [*starts[:1], *self.latest] or [program.tensors[0]]
-            levels = [starts[-1:], *program.after(starts, _DUMP_DEPTH)]
+            depth = _DUMP_DEPTH
+            levels = itertools.chain([starts[-1:]], program.after(starts, depth))
         near = _NEAR + min(node.gap, _NEAR - 1)
-        for depth, level in enumerate(levels):
-            likely = depth < near or level is levels[-1]
+        for distance, level in enumerate(levels):
+            likely = not near <= distance < depth
             if node.is_leaf and program.has_dataflow:
                 level = [stored for each in level for stored in program.stored_for(each)]
             yield from self.grouped(level, likely)
-        yield from (Family([table], likely=False) for table in tables)
+        if node.is_leaf or not flowing:
+            yield from (Family([table], likely=False) for table in program.tables(self.latest))
 
     def grouped(self, tensors: Iterable[CapturedTensor], likely: bool = True) -> Iterator[Family]:
         families: dict[Hashable, list[CapturedTensor]] = defaultdict(list)
