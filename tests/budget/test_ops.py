@@ -180,6 +180,15 @@ def test_the_other_fp8_formats_are_exact_and_overflow_as_in_torch(k, dtype):
     assert compare(x.to(torch.float8_e4m3fnuz).float(), reference, x).status == "fail"
 
 
+def test_equal_neighbours_are_rounded_when_they_are_interpolated(k):
+    def reference(x):
+        return f.interpolate(x, size=(7, 7), mode="bilinear")
+
+    x = k.normal(8, 8, 1, 1, dtype=torch.float32).expand(-1, -1, 4, 4)
+    assert compare(reference(x), reference, x).ok
+    assert compare(reference(x) * 1.0001, reference, x).status == "fail"
+
+
 def test_a_gradient_may_pass_through_an_empty_slice(k):
     reference = gradient(lambda x, w: torch.cat([(x * w)[:, :8], (x * w)[:, 8:]], -1))
     x, w = k.normal(2, 4, 8)

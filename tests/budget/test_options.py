@@ -132,6 +132,11 @@ def test_a_graphs_integers_stand_for_int64(k):
     assert compare(actual + 1, torch.argmax, x, 1, dtype="float16").status == "fail"
 
 
+def test_token_ids_may_be_the_graphs_own():
+    table, ids = nn.Embedding(16, 4), IDS.numpy().astype(np.uint32)
+    assert compare(table(IDS).half(), table, ids, dtype="float16").ok
+
+
 def test_an_input_that_the_graph_cannot_hold_is_refused():
     with pytest.raises(UsageError, match="holds 100000"):
         compare(torch.ones(1).half(), torch.tanh, torch.tensor([1e5]), dtype="float16")

@@ -212,7 +212,7 @@ class Follower(Interceptor):
         return out[0], indices
 
     def _spelt_out(self, call: Call) -> object:
-        spelling = spellings.spelling(call.op)
+        spelling = spellings.spelling(call)
         # Some of torch's spellings lead back to the op itself.
         if spelling is None or call.op in self.spelling:
             raise NotImplementedError
@@ -251,6 +251,9 @@ def _require_plain(call: Call) -> None:
             raise NoRule("a sparse tensor")
     if call.op.is_random:
         raise NoRule(f"random numbers ({call.op}); is a module in training mode?")
+    if call.op.name == "prod" and call.args[0].requires_grad and call.args[0].isnan().any():
+        # torch takes another formula for it while it is traced, and the two differ only here.
+        raise NoRule("the gradient of a product with a NaN")
 
 
 def _needed_exactly(call: Call) -> list[Tensor]:

@@ -36,6 +36,9 @@ def _masks(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def cast_given(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """An input or a parameter, as the graph gets it."""
+    if tensor.dtype == torch.uint32:
+        # A graph's token ids, which torch cannot index with.
+        return tensor.long()
     if not _is_cast(tensor, dtype):
         return tensor
     wide = tensor.detach()

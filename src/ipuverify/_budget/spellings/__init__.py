@@ -14,7 +14,6 @@ from ipuverify._budget.spellings import (  # noqa: F401
     scattering,
 )
 from ipuverify._budget.spellings.table import SPELLINGS, WRITTEN_OUT, Spelling
-from ipuverify._budget.torch_private import Op
 
 
 def written_out(call: Call) -> Callable[[], object] | None:
@@ -28,6 +27,9 @@ def written_out(call: Call) -> Callable[[], object] | None:
     return None
 
 
-def spelling(op: Op) -> Spelling | None:
+def spelling(call: Call) -> Spelling | None:
     """The steps inside an op. torch has spellings for most of its own."""
-    return SPELLINGS.get(op.name) or op.decomposition()
+    if call.op.name == "grid_sampler_2d" and call.operands[0].dtype.itemsize < 4:
+        # Its kernel rounds coordinates in other steps, and then takes other pixels.
+        return None
+    return SPELLINGS.get(call.op.name) or call.op.decomposition()

@@ -1,5 +1,7 @@
 """Batch norm, as torch's kernel computes it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,24 @@ def batch_norm(
     by_channel = (-1, *[1] * (x.ndim - 2))
     y = (x * scale.view(by_channel) + shift.view(by_channel)).to(x.dtype)
     return (y, mean, inverse_root) if training else (y, x.new_empty(0), x.new_empty(0))
+
+
+@spells("_native_batch_norm_legit")
+def _with_or_without_statistics(x: Tensor, gain: Tensor, bias: Tensor, *others: Any) -> object:
+    has_statistics = isinstance(others[0], Tensor)
+    return batch_norm(x, gain, bias, *(others if has_statistics else (None, None, *others)))
+
+
+@spells("_native_batch_norm_legit_no_training")
+def _without_training(*args: Any) -> object:
+    *tensors, momentum, eps = args
+    return torch.native_batch_norm(*tensors, False, momentum, eps)
+
+
+@spells("_batch_norm_with_update")
+def _with_update(*args: Any) -> object:
+    """The last result is space that a GPU's kernel reserves."""
+    *tensors, momentum, eps = args
+    return *torch.native_batch_norm(*tensors, True, momentum, eps), torch.empty(
+        0, dtype=torch.uint8
+    )
