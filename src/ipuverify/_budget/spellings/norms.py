@@ -42,19 +42,20 @@ def batch_norm(
 @spells("_native_batch_norm_legit")
 def _with_or_without_statistics(x: Tensor, gain: Tensor, bias: Tensor, *others: Any) -> object:
     has_statistics = isinstance(others[0], Tensor)
-    return batch_norm(x, gain, bias, *(others if has_statistics else (None, None, *others)))
+    rest = others if has_statistics else (None, None, *others)
+    return torch.ops.aten.native_batch_norm(x, gain, bias, *rest)
 
 
 @spells("_native_batch_norm_legit_no_training")
 def _without_training(*args: Any) -> object:
     *tensors, momentum, eps = args
-    return torch.native_batch_norm(*tensors, False, momentum, eps)
+    return torch.ops.aten.native_batch_norm(*tensors, False, momentum, eps)
 
 
 @spells("_batch_norm_with_update")
 def _with_update(*args: Any) -> object:
     """The last result is space that a GPU's kernel reserves."""
     *tensors, momentum, eps = args
-    return *torch.native_batch_norm(*tensors, True, momentum, eps), torch.empty(
+    return *torch.ops.aten.native_batch_norm(*tensors, True, momentum, eps), torch.empty(
         0, dtype=torch.uint8
     )

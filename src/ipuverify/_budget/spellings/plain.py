@@ -25,7 +25,7 @@ def median(x: Tensor) -> Tensor:
 @spells("nansum")
 def nansum(
     x: Tensor,
-    dim: Sequence[int] | None = None,
+    dim: list[int] | None = None,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
