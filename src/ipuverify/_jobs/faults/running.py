@@ -4,7 +4,7 @@ import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -41,7 +41,8 @@ def try_changes(
         f"The quick suites with seed {seed}, on the CPU emulator, under {yardstick}\n", flush=True
     )
     trials = []
-    for trial in _trials(names, yardstick, seed, jobs or min(_cores(), _MOST_JOBS)):
+    run = functools.partial(_trial, yardstick=yardstick, seed=seed, verbose=verbose)
+    for trial in _trials(run, names, jobs or min(_cores(), _MOST_JOBS)):
         trials.append(trial)
         if verbose and trial.ok and trial.case:
             _show_progress("")
@@ -68,13 +69,12 @@ def _suites(seed: int) -> QuickSuites:
     return QuickSuites(seed, EmulatorTarget())
 
 
-def _trial(name: str, yardstick: Yardstick, seed: int) -> Trial:
-    return run_trial(catalogue()[name], _suites(seed), yardstick)
+def _trial(name: str, yardstick: Yardstick, seed: int, verbose: bool) -> Trial:
+    return run_trial(catalogue()[name], _suites(seed), yardstick, verbose=verbose)
 
 
-def _trials(names: Sequence[str], yardstick: Yardstick, seed: int, jobs: int) -> Iterator[Trial]:
+def _trials(run: Callable[[str], Trial], names: Sequence[str], jobs: int) -> Iterator[Trial]:
     """In the order of `names`."""
-    run = functools.partial(_trial, yardstick=yardstick, seed=seed)
     if min(jobs, len(names)) == 1:
         yield from map(run, names)
         return

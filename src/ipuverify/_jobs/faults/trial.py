@@ -2,6 +2,7 @@
 
 import contextlib
 
+from ipuverify._diagnosis import cases
 from ipuverify._diagnosis.stages import diagnose
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
@@ -13,13 +14,20 @@ from ipuverify._jobs.faults.yardstick import Yardstick
 from ipuverify._targets.base import same_values
 
 
-def run_trial(change: Change, suites: QuickSuites, yardstick: Yardstick | None = None) -> Trial:
+def run_trial(
+    change: Change,
+    suites: QuickSuites,
+    yardstick: Yardstick | None = None,
+    *,
+    verbose: bool = False,
+) -> Trial:
+    """With `verbose`, a failure's message has the slower diagnosis that a run would print."""
     trial = Trial(change.name, change.correct)
     for layer in change.layers:
         for check in suites.checks(layer, change.rows, yardstick):
             trial.cases += 1
             try:
-                stop = _try(change, check, trial)
+                stop = _try(change, check, trial, verbose)
             except Exception as error:
                 trial.result, trial.message = Result.CRASHED, f"{type(error).__name__}: {error}"
                 stop = True
@@ -29,12 +37,13 @@ def run_trial(change: Change, suites: QuickSuites, yardstick: Yardstick | None =
     return trial
 
 
-def _try(change: Change, check: Check, trial: Trial) -> bool:
+def _try(change: Change, check: Check, trial: Trial, verbose: bool) -> bool:
     """Adds one case to the trial, and returns whether it failed."""
     with change.applied(), contextlib.closing(check.target):
         outcome = check.run()
         failed = outcome.status == "fail"
         diagnosis = diagnose(check, outcome) if failed else None
+        lines = cases.diagnosis(check, outcome) if failed and verbose else None
     verdict = outcome.worst.verdict
     if outcome.overwritten:
         trial.check, trial.margin = "inputs", float("inf")
@@ -56,7 +65,7 @@ def _try(change: Change, check: Check, trial: Trial) -> bool:
     trial.result = Result.FALSE_ALARM if change.correct else Result.CAUGHT
     if control.status == "fail":
         trial.result = Result.UNSOUND
-    trial.message = "\n  ".join([str(outcome), *diagnosis.lines])
+    trial.message = "\n  ".join([str(outcome), *(lines or diagnosis.lines)])
     trial.stage, trial.symptoms = diagnosis.stage, diagnosis.symptoms
     trial.expected_stage = change.layers[check.row.layer.name]
     return True
