@@ -13,7 +13,9 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from ipuverify._budget import Limits, Lowering, judge, trace
+from ipuverify import compare
+from ipuverify._budget import Limits, Lowering, judge
+from ipuverify._budget.tracing import Tracing
 
 PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs away."
 
@@ -87,11 +89,14 @@ def check(name, dtype, attention):
         return model(ids.input_ids)[0]
 
     start = time.process_time()
-    budget = trace(run, (), Lowering())
+    tracing = Tracing(run, (), Lowering(), Limits())
     setting = f"{name} | {str(dtype).removeprefix('torch.')} | {attention}"
     seconds = time.process_time() - start
     for label, actual, correct in runs(spec, model, dtype, run):
-        verdict = judge(actual, budget, Limits())
+        verdict = judge(actual, tracing.budgets, Limits())
+        if tracing.guessed and not verdict.ok:
+            # Another choice, such as T5's bucket for a distance of 16, may explain it.
+            verdict = compare(actual, run)
         wanted = ("pass", "inconclusive")[: 1 + (dtype == torch.bfloat16)] if correct else ("fail",)
         wrong += verdict.status not in wanted
         print(
