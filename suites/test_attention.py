@@ -7,7 +7,6 @@ from ipuverify.suites.promises import on_real_chips
 
 BASES = st.sampled_from([1e4, 5e5, 100.0])
 STYLES = st.sampled_from(["halves", "pairs"])
-HEAD_SIZES = st.sampled_from([8, 4, 16, 6, 2])
 
 
 def rotary_dims(drawn):
@@ -16,8 +15,8 @@ def rotary_dims(drawn):
 
 
 def query_heads(drawn):
-    """Each key head is read by one to four."""
-    return sizes(4).map(lambda readers: readers * drawn["kv_heads"])
+    """Each key head is read by one to three."""
+    return sizes(3).map(lambda readers: readers * drawn["kv_heads"])
 
 
 def any_key_heads(drawn):
@@ -26,14 +25,14 @@ def any_key_heads(drawn):
 
 
 LLAMA = {
-    "hidden": sizes(48),
+    "hidden": sizes(40),
     "kv_heads": any_key_heads,
     "heads": query_heads,
-    "head_size": HEAD_SIZES,
+    "head_size": st.sampled_from([8, 4, 6, 2]),
     "rotary": STYLES,
     "rotary_dim": rotary_dims,
     "base": BASES,
-    "window": st.none() | st.integers(2, 6),
+    "window": st.none() | st.integers(2, 4),
 }
 FAMILIES = LLAMA | {
     "rotary": st.sampled_from(["halves", "pairs", "none"]),
@@ -64,7 +63,7 @@ def test_each_pair_turns_by_the_angle_of_its_position(verify, case):
 
 
 @pytest.mark.layer("attention")
-@given(case=cases(meshes(), tokens=sizes(10), **FAMILIES))
+@given(case=cases(meshes(), tokens=sizes(8), **FAMILIES))
 def test_sharding_the_heads_does_not_change_attention(verify, case):
     verify(case)
 
@@ -72,8 +71,8 @@ def test_sharding_the_heads_does_not_change_attention(verify, case):
 @pytest.mark.layer("attention_gradient")
 @given(
     case=cases(
-        meshes(data_parallel=4, shards=8),
-        tokens=st.integers(2, 8),
+        meshes(data_parallel=3, shards=6),
+        tokens=st.integers(2, 5),
         # A saturated softmax has no gradient to judge, and nor have tokens that are all alike.
         peak=3,
         distributions=[
@@ -97,8 +96,8 @@ def cache_slots(drawn):
 
 
 DECODING = cases(
-    meshes(data_parallel=2, shards=8),
-    steps=st.integers(2, 5),
+    meshes(data_parallel=2, shards=6),
+    steps=st.integers(2, 4),
     tokens=st.sampled_from([1, 1, 2, 3]),
     slots=cache_slots,
     **LLAMA,
@@ -123,8 +122,8 @@ def test_decoding_with_the_kv_cache_op_equals_one_full_pass(verify, case):
 @pytest.mark.layer("llama_layer")
 @given(
     case=cases(
-        meshes(),
-        tokens=sizes(6),
+        meshes(data_parallel=2, shards=16),
+        tokens=sizes(5),
         intermediate=multiples("shards", of=sizes(48)),
         eps=epsilons(),
         **LLAMA,

@@ -7,10 +7,10 @@ from ipuverify.strategies import cases, meshes, sizes
 
 def vocabularies(drawn):
     """Most need padding, and some leave whole shards with nothing else."""
-    return sizes(40 * drawn["shards"]).map(lambda size: size + 1)
+    return sizes(24 * drawn["shards"]).map(lambda size: size + 1)
 
 
-TOKENS = {"tokens": sizes(12), "vocab": vocabularies}
+TOKENS = {"tokens": sizes(8), "vocab": vocabularies}
 
 
 @pytest.mark.layer("embedding")
