@@ -68,6 +68,14 @@ def test_sharding_the_heads_does_not_change_attention(verify, case):
     verify(case)
 
 
+@pytest.mark.layer("attention")
+@pytest.mark.rows(dtype="float32")
+@given(case=cases(shards=1, tokens=sizes(6), peak=256, distributions=["near_overflow"], **LLAMA))
+def test_the_mask_and_the_softmax_hold_on_very_large_scores(verify, case):
+    """Scores of 10,000 and more, which only float32 holds finely enough to be judged."""
+    verify(case)
+
+
 @pytest.mark.layer("attention_gradient")
 @given(
     case=cases(
