@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -122,11 +123,8 @@ def test_a_weight_that_is_one_per_cent_off_is_named_with_its_node(command, expor
     assert "also:" not in said.text
 
 
-# Llama's float16 export keeps its norms in float32, where a far smaller change shows.
-@pytest.mark.parametrize(
-    ("export", "eps"), [("bert", 1e-4), ("llama", 1.05e-6)], indirect=["export"]
-)
-def test_a_changed_epsilon_is_named(command, export, eps):
+@pytest.mark.parametrize("export", ["llama"], indirect=True)
+def test_a_norm_that_a_float16_export_keeps_in_float32_is_held_to_float32(command, export):
     changed = export(torch.float16)
 
     def maker(name):
@@ -136,7 +134,7 @@ def test_a_changed_epsilon_is_named(command, export, eps):
     root = next(node for node in changed.graph.node if node.op_type == "Sqrt")
     addition = maker(root.input[0])
     constant = maker(addition.input[1]).attribute[0].t
-    constant.CopyFrom(numpy_helper.from_array(np.array(eps, numpy_helper.to_array(constant).dtype)))
+    constant.CopyFrom(numpy_helper.from_array(np.array(1.05e-6, np.float32)))
     said = command(changed, against=export(opset_version=17), inputs=TOKENS)
     assert said.status == 1
     assert said.first_wrong.startswith(f"Add node {addition.name!r}")
@@ -193,6 +191,20 @@ def test_keeping_those_nodes_in_float32_mends_the_file(command):
     assert said.status == 0, said.text
 
 
+def test_a_changed_epsilon_is_named_though_the_originals_is_too_small_to_show(command):
+    def norm(eps, kind, element):
+        constant = f"given = Constant<value = float {{{eps}}}>()"
+        body = RMS_NORM.replace("root = Sqrt(mean)", "padded = Add(mean, eps) root = Sqrt(padded)")
+        return graph(
+            f"{constant} eps = Cast<to = {element}>(given) {body}",
+            f"{kind}[32, 64] x",
+            f"{kind}[32, 64] y",
+        )
+
+    said = command(norm(0.02, "float16", 10), against=norm(1e-12, "float", 1))
+    assert said.status == 1 and said.first_wrong.startswith("Add node 'padded'")
+
+
 def test_a_converters_fused_ops_pair_with_the_steps_that_they_replace(command):
     weights = "gain = Constant<value = {0}[64] {{{1}}}>() bias = Neg(gain)"
     numbers = ", ".join(str(1 + n / 64) for n in range(64))
@@ -221,7 +233,7 @@ def test_half_partials_are_run_and_allowed_for(command):
     assert command(model, "--partials", "half", "--out", "half").status == 0
     assert command(model, "--out", "float").status == 0
     [half], [whole] = (
-        re.findall(r'"op":"MatMul".*"max_abs":([\d.]+)', open(f"{name}/run.jsonl").read())  # noqa: SIM115
+        re.findall(r'"op":"MatMul".*"max_abs":([\d.]+)', Path(name, "run.jsonl").read_text())
         for name in ("half", "float")
     )
     assert float(half) > 2 * float(whole)

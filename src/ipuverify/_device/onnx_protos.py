@@ -40,7 +40,10 @@ def lines_of(made: onnx.NodeProto | onnx.TensorProto) -> list[tuple[str, int, st
     """The file, line and function that asked for it, then their callers. Empty if unknown."""
     properties = {entry.key: entry.value for entry in getattr(made, "metadata_props", ())}
     found = _FRAME.findall(properties.get(_DYNAMO_KEY, made.doc_string))
-    lines = [(file, int(line), function) for file, line, function in reversed(found)]
+    # PopTransformer's examples import it from ../../
+    lines = [
+        (os.path.normpath(file), int(line), function) for file, line, function in reversed(found)
+    ]
     return list(itertools.dropwhile(lambda line: _WRAPPERS.search(line[0]), lines)) or lines
 
 

@@ -46,7 +46,7 @@ class OnnxRequest:
 
 
 def verify_onnx(request: OnnxRequest, target: Target) -> ExitStatus:
-    """All that can be wrong with the input is found before anything is run or written."""
+    """Both files and the inputs are checked, by reading them as torch, before the record begins."""
     tolerances = Tolerances.load(request.tolerances)
     file = load_file(request.file)
     file.require_runnable()

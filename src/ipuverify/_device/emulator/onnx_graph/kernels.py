@@ -43,12 +43,8 @@ def _log_softmax(c: Call, x: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _erf(c: Call, x: np.ndarray) -> np.ndarray:
-    """In float16 it is Abramowitz and Stegun's 7.1.25, which is off by up to 2.5e-5."""
-    if c.out.dtype != HALF or not c.fpu.hardware:
-        return c.round(arithmetic.erf(x))
-    t = 1 / (1 + 0.47047 * np.abs(x))
-    tail = t * (0.3480242 + t * (-0.0958798 + t * 0.7478556)) * np.exp(-x * x)
-    return c.round(np.copysign(1 - tail, x))
+    approximated = c.out.dtype == HALF and c.fpu.hardware
+    return c.round(arithmetic.three_term_erf(x) if approximated else arithmetic.erf(x))
 
 
 def _double_to_half(c: Call, x: np.ndarray) -> np.ndarray:
