@@ -45,6 +45,12 @@ def test_softmax_with_and_without_the_row_maximum(verify, case):
     verify(case)
 
 
+@pytest.mark.layer("softmax_v3")
+@given(case=cases(tokens=12, hidden=sizes(7), stable=True, distributions=["near_overflow"]))
+def test_softmax_of_short_rows_that_lie_far_from_zero(verify, case):
+    verify(case)
+
+
 @pytest.mark.layer("remap")
 @given(
     case=cases(
