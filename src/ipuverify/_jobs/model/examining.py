@@ -1,6 +1,8 @@
 """Verifies each part of a stretch of the model, and runs it on what the parts before it gave."""
 
 import contextlib
+import ctypes
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -30,6 +32,8 @@ MOST_SAVED = 3
 # A head can be larger than several layers, so it is verified a block of its vocabulary at a time.
 # A block has at most this many weights and logits, either of which takes about 0.5 GB to verify.
 _BLOCK_WEIGHTS, _BLOCK_LOGITS = 2**25, 2**22
+# From this many weights on, a part takes so long that freeing memory before it costs little.
+_LARGE_PART = 2**24
 
 Tensors = Mapping[str, Tensor]
 
@@ -54,6 +58,8 @@ class Examiner:
         self, layer: int | None, part: Part, choice: Choice, fed: Tensors | None
     ) -> tuple[PartResult, Tensor | None]:
         """Verifies the part on the model's own inputs. Also returns what it makes of `fed`."""
+        if sum(map(torch.numel, part.form.weights.values())) >= _LARGE_PART:
+            _free_garbage()
         cases, results, carried = [], [], []
         for check, overflow in self._checks(part, choice):
             self.require_time()
@@ -146,6 +152,16 @@ class Examiner:
             results, _ = replace(check, given=given).execute("y")
             return gather(results["y"], check.row.layer.outputs["y"] or ROWS, check.mesh)[0]
         return None
+
+
+def _free_garbage() -> None:
+    """Keeps the peak from growing with depth.
+
+    A finished graph holds its weights in reference cycles, and glibc keeps what has been freed.
+    """
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _blocks(part: Part) -> Iterator[tuple[dict[str, int], Tensors]]:
