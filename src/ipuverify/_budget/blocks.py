@@ -49,14 +49,21 @@ def part_of(x: Any, block: Block) -> Any:
 
 
 def assembled(
-    rows: Sequence[int], pieces: Iterable[tuple[Block, Estimate]], count: int
+    rows: Sequence[int],
+    pieces: Iterable[tuple[Block, Estimate]],
+    count: int,
+    value: Array | None = None,
 ) -> Estimate:
-    """One estimate with `count` draws. `rows` is its shape but for the last axis."""
+    """One estimate with `count` draws. `rows` is its shape but for the last axis.
+
+    If its `value` is given, that is shared and not copied from the pieces.
+    """
     whole: list[Array | None] = [None] * 5
     for block, piece in pieces:
         if piece.shape[:-1] == tuple(rows):
             return piece
-        parts = piece.value, piece.variance, piece.draws(count), piece.bound, piece.overflow
+        own = piece.value if value is None else None
+        parts = own, piece.variance, piece.draws(count), piece.bound, piece.overflow
         for i, part in enumerate(parts):
             if part is None:
                 continue
@@ -65,12 +72,13 @@ def assembled(
                 leading = part.shape[: part.ndim - len(piece.shape)]
                 array = whole[i] = np.zeros((*leading, *rows, piece.shape[-1]), part.dtype)
             array[(slice(None),) * (part.ndim - len(block)) + block] = part
-    value, *errors = whole
+    made, *errors = whole
+    value = made if value is None else value
     assert value is not None
     return Estimate(value, *errors)
 
 
-def by_rows(rule: Rule) -> Rule:
+def by_rows(rule: Rule, keeps_value: bool = False) -> Rule:
     """For a rule that takes an Arithmetic, and makes each row from that row of its operands."""
 
     @functools.wraps(rule)
@@ -89,6 +97,12 @@ def by_rows(rule: Rule) -> Rule:
             options = {name: part_of(x, block) for name, x in kwargs.items()}
             return rule(ar, *(part_of(x, block) for x in args), **options)
 
-        return assembled(shape[:-1], ((block, piece(block)) for block in blocks(shape)), ar.draws)
+        pieces = ((block, piece(block)) for block in blocks(shape))
+        return assembled(shape[:-1], pieces, ar.draws, operands[0].value if keeps_value else None)
 
     return cast(Rule, blockwise)
+
+
+def errors_by_rows(rule: Rule) -> Rule:
+    """The same, for a rule whose result has the very value of its one operand."""
+    return by_rows(rule, keeps_value=True)

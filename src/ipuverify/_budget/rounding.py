@@ -7,7 +7,7 @@ import numpy as np
 
 from ipuverify._budget import depth, noise, overflow
 from ipuverify._budget.allowance import allowance
-from ipuverify._budget.blocks import by_rows
+from ipuverify._budget.blocks import errors_by_rows
 from ipuverify._budget.estimate import REACH, Estimate, draws_to_keep, total, unless_zero
 from ipuverify._budget.formats import FLOAT, HALF, Array, Format
 from ipuverify._budget.history import Depth, History, Peak
@@ -143,7 +143,7 @@ class Rounding:
         samples = total(noise.draw(key, np.sqrt(variance), count, places), x.draws(count))
         return Estimate(x.value, total(variance, x.variance), samples, x.bound, x.overflow)
 
-    @by_rows
+    @errors_by_rows
     def round(
         self,
         x: Estimate,
