@@ -125,6 +125,7 @@ def test_t5s_buckets_are_judged_though_some_lie_on_an_edge():
     attention = T5Attention(transformers.T5Config(d_model=8, d_kv=4, num_heads=2), True, 0)
     actual = attention.compute_bias(70, 70)
     assert compare(actual, lambda: attention.compute_bias(70, 70)).ok
+    assert compare(actual.sum() * 1.01, lambda: attention.compute_bias(70, 70).sum()).failed
     assert compare(actual.mT, lambda: attention.compute_bias(70, 70)).status == "fail"
 
 

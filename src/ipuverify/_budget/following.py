@@ -1,6 +1,7 @@
 """Follows a reference op by op. It sees ordinary tensors, and each has a shadow with its error."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +68,7 @@ class Follower(Interceptor):
         self.spelling: tuple[Op, ...] = ()
         self.narrowest: Format | None = None
         self._paused = False
+        self._from_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -125,13 +127,22 @@ class Follower(Interceptor):
             raise NoRule(str(call.op)) from None
         if not call.targets:
             self.originals.note_made(tensors_among(out))
+        if call.op.name not in _BLIND and any(map(self._is_from_data, call.operands)):
+            self._from_data.update(each.untyped_storage() for each in tensors_among(out))
         return out
+
+    def _is_from_data(self, tensor: Tensor) -> bool:
+        """Whether a floating input, weight or buffer has gone into it."""
+        given = tensor.is_floating_point() and self.originals.is_callers(tensor)
+        return given or tensor.untyped_storage() in self._from_data
 
     def settle(self, tensor: Tensor) -> None:
         """Makes an integer tensor exact, by a guess where rounding can change it."""
         self.choices.use([tensor])
         if not (tensor.is_floating_point() or tensor.is_complex()) and self._is_rounded(tensor):
-            self.choices.settle(tensor, self.shadows.read(tensor))
+            # A table made from integers alone, as T5's buckets are, is part of the model itself.
+            if self._is_from_data(tensor):
+                self.choices.settle(tensor, self.shadows.read(tensor))
             self.shadows.forget(tensor)
 
     def _is_rounded(self, tensor: Tensor) -> bool:
