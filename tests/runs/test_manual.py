@@ -11,6 +11,8 @@ import pytest
 import tokenizers
 import transformers
 
+from ipuverify._device import emulator
+
 ROOT = Path(__file__).parents[2]
 # Each page, and the example in whose folder it is followed.
 PAGES = {
@@ -18,6 +20,8 @@ PAGES = {
     "docs/existing-tests.md": "existing_test",
     "docs/tutorial.md": "feed_forward",
 }
+# What the README tells its reader to do to the example.
+FAULT = "scores * size**-0.5", "scores * (1.01 * size**-0.5)"
 # The commands that end with another status than 0 here.
 STATUSES = {"pytest -m ipu_hw": 5}
 # A tiny checkpoint stands in for one that would have to be downloaded.
@@ -75,6 +79,8 @@ def test_a_page_can_be_followed(project, capsys, monkeypatch, page):
     (project.folder / "test_toy.py").unlink()
     shutil.copytree(example, project.folder, dirs_exist_ok=True)
     files = [path.read_text() for path in example.iterdir() if path.is_file()]
+    if page == "README.md":
+        project.write((example / "ipu_decoder.py").read_text().replace(*FAULT), "ipu_decoder.py")
     scope, printed = {}, ""
     for language, text in blocks(page):
         if language == "sh":
@@ -92,6 +98,20 @@ def test_a_page_can_be_followed(project, capsys, monkeypatch, page):
             assert (
                 project.pytest("-c", "other.ini", "--strict-config", "--collect-only").status == 0
             )
+
+
+def test_the_worked_example_of_locate_prints_what_its_page_shows(project, capsys):
+    example = ROOT / "examples/decoder"
+    shutil.copytree(example, project.folder, dirs_exist_ok=True)
+    code, right, wrong = (text for _, text in blocks("docs/locate.md")[:3])
+    program = (example / "ipu_decoder.py").read_text()
+    setup = (example / "find_the_fault.py").read_text().partition("with ipuverify")[0]
+    emulator.activate()
+    for text, shown in ((program, right), (program.replace(*FAULT), wrong)):
+        project.write(text, "ipu_decoder.py")
+        exec(f"{setup}from ipu_decoder import next_logits\n{code}", {})
+        assert without_figures(shown) == without_figures(capsys.readouterr().out)
+        project.forget()
 
 
 def test_every_link_of_the_manual_leads_somewhere():
