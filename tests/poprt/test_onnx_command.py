@@ -272,6 +272,8 @@ def test_a_file_runs_in_a_worker_and_gets_a_page(command, tmp_path):
     )
     assert said.status == 0 and "in a worker" in said.text
     assert "Float16 headroom" in (tmp_path / "run/report.html").read_text()
+    said = command(graph("y = LessOrEqual(x, x)"), "--emulator-python", sys.executable)
+    assert said.status == 2 and said.text.count("\n") == 1
 
 
 LOOK_UP = graph("y = Gather(x, i)", "float[4, 8] x, int32[batch] i", "float[batch, 8] y")

@@ -122,7 +122,7 @@ class Answer:
         large = [each for each in self.nodes if each.needs_float32]
         if large:
             rows = [[describe(x.node), _trouble(x), _size(x.peak)] for x in large]
-            yield f"keep in float32, as they come within a factor of {LEAST_HEADROOM} of 65504:"
+            yield f"keep in float32, as float16 leaves them under {LEAST_HEADROOM}x of headroom:"
             yield from (f"  {row}" for row in table(["node", "", "largest value"], rows, left=2))
             yield f"  their op types: {','.join(sorted({x.node.op_type for x in large}))}"
         elif peaks := [each.peak for each in self.nodes if each.peak]:
@@ -180,9 +180,11 @@ def _size(peak: float | None) -> str:
 
 
 def _trouble(judged: JudgedNode) -> str:
-    beyond = judged.peak is not None and judged.peak > HALF_MAX
-    overflows = beyond or judged.verdict.status == VerdictStatus.OVERFLOW
-    return "overflows" if overflows else "nearly overflows"
+    if judged.peak is not None and judged.peak > HALF_MAX:
+        return "overflows"
+    # Inside itself, as an unstable softmax does, or because an earlier overflow spoilt its inputs.
+    overflowed = judged.verdict.status == VerdictStatus.OVERFLOW
+    return "overflows on the inputs that it got" if overflowed else "nearly overflows"
 
 
 def _with_line(node: onnx.NodeProto) -> str:

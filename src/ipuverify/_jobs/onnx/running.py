@@ -12,6 +12,7 @@ from ipuverify._jobs.onnx.files import NEVER_RUN, LoadedFile, with_inner_nodes
 from ipuverify._jobs.onnx.inputs import Arrays
 from ipuverify._jobs.onnx.reading import to_tensor
 from ipuverify._targets.base import Target
+from ipuverify._targets.sdk import GraphError
 from ipuverify._words import first_line
 
 
@@ -59,7 +60,7 @@ def run_file(
     weights = {name: torch.from_numpy(x) for name, x in file.weights.items()}
     try:
         fetched, _ = target.run(program, streamed, weights, seed)
-    except (SdkError, Refused) as error:
+    except (SdkError, Refused, GraphError) as error:  # in this process, on an SDK, in a worker
         raise UsageError(f"{file.path}: {first_line(str(error))}") from None
     finally:
         target.close()
