@@ -162,6 +162,22 @@ def test_the_references_tensors_are_let_go_as_it_runs():
     assert len(alive) <= 2
 
 
+def test_a_sum_may_take_its_terms_in_another_order():
+    """The program's partial sum is large, where the reference's and the total are small."""
+    a, b, c = 100 * X, -100 * X + X.roll(1, 0), X.flip(0)
+    with capture() as captured:
+        import popxl
+
+        ir = popxl.Ir()
+        with ir.main_graph:
+            first, second, third = (popxl.variable(each.numpy()) for each in (a, b, c))
+            y = first + third + second
+            popxl.ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
+        with popxl.Session(ir, "ipu_hw") as session:
+            session.run()
+    assert locate(captured, lambda a, b, c: a + b + c, a, b, c).ok
+
+
 def attend(x, keys):
     later = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
     k = linear(x, keys)

@@ -10,7 +10,8 @@ from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorR
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
 from ipuverify._diagnosis.locate.layouts import ALIKE
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
-from ipuverify._diagnosis.locate.pairs import GROSS, Pair
+from ipuverify._diagnosis.locate.gathering import GROSS
+from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import Program, is_real, is_stored
 from ipuverify._diagnosis.locate.results import Ending, Fate
 from ipuverify._diagnosis.locate.searching import Search
@@ -18,6 +19,8 @@ from ipuverify._diagnosis.locate.searching import Search
 # Where both sides have unpaired ops before a pair that fails, the first of the program's is blamed.
 # This few are one op that is spelt out, such as a product and its sum over the shards.
 _SPELT_OUT = 2
+# A pair vouches for at most this many tensors before it. After more, it may be a coincidence.
+_VOUCHED = 48
 _KINDS = {
     TensorRole.VARIABLE: Kind.VARIABLE,
     TensorRole.CONSTANT: Kind.CONSTANT,
@@ -58,7 +61,8 @@ class Blame:
                     self.good.update(dict.fromkeys(pair.layout.tensors, (node, pair)))
         self._usually_paired = {self.program.site(each) for each in self.good}
         # What a later pair vouches for, though it has no pair of its own.
-        self._vouched = {each for tensor in self.good for each in self.unexplained(tensor)}
+        chains = map(self.unexplained, self.good)
+        self._vouched = {each for chain in chains if len(chain) <= _VOUCHED for each in chain}
         self._found: dict[CapturedTensor, tuple[int, Fault]] = {}
 
     def faults(self, endings: Iterable[Ending]) -> list[Fault]:
@@ -121,7 +125,9 @@ class Blame:
         first = next((each for each in node.stretch() if each.upstream and not each.moves), node)
         if not first.place.op.endswith("mm"):
             return None
-        found, flowing = None, [each for each in first.upstream if not each.is_leaf]
+        found, flowing = None, list(first.upstream)
+        if sum(map(self._is_shuffled, flowing)) > 1:
+            return None  # both operands may be in one order, and a right one
         while shuffled := [each for each in flowing if self._is_shuffled(each)]:
             found = shuffled[0].partners.passing[0].tensor, shuffled[0]
             flowing = list(shuffled[0].upstream)
@@ -224,6 +230,8 @@ class Blame:
         pair: Pair | None,
         seen_at: str | None = None,
     ) -> None:
+        if culprit.origin.role is TensorRole.RESULT and culprit.origin.inputs:
+            culprit = self.program.operands(culprit)[0]
         chain = self.unexplained(culprit)
         own = paired(self.program, culprit, node, verdict)
         lines = (str(each.origin.source) for each in chain if each.origin.source and is_real(each))

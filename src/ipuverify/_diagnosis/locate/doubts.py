@@ -15,7 +15,8 @@ from ipuverify._budget.observing import Trace
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor
 from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
-from ipuverify._diagnosis.locate.pairs import GROSS, Pair
+from ipuverify._diagnosis.locate.gathering import GROSS
+from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import is_stored
 
 # A doubt is tried once a few later pairs pass, or a few fail, or after most of a layer's steps. If

@@ -189,7 +189,7 @@ def _fit(cut: Cut, ours: Array, theirs: dict[Holder, Array]) -> Layout | None:
         share=float(cut.extents[covered].prod(1).sum() / ours.size),
         unlikeness=float(distances[matched].sum() + guessed) / (count + guessed),
         whole=not guessed,
-        shuffled=_is_shuffled(cut, placed),
+        shuffled=not guessed and _is_shuffled(cut, placed),
     )
 
 
@@ -311,6 +311,8 @@ def _surplus_apart(placed: Placed) -> Placed:
 
 
 def _is_shuffled(cut: Cut, placed: Placed) -> bool:
+    if any(len(np.unique(theirs)) < len(theirs) for _, theirs in placed.values()):
+        return False  # equal blocks have no order
     positions = np.full(len(cut.reference_starts), np.nan)
     for number, (ours, theirs) in reversed(list(enumerate(placed.values()))):
         positions[ours] = number * len(cut.program_starts) + theirs

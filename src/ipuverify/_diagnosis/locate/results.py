@@ -93,6 +93,7 @@ def _anywhere(node: Node, search: Search, trace: Trace) -> Iterator[Family]:
     program = search.program
     last = map(program.behind, program.results) if program.has_dataflow else program.tensors[-1:]
     yield from search.grouped(filter(is_real, last))
+    yield from search.grouped(filter(is_real, program.results))
 
 
 def _fate(node: Node) -> Fate:

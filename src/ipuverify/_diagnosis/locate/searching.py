@@ -18,17 +18,9 @@ from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorR
 from ipuverify._diagnosis.locate.cuts import Cut
 from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED, Layout, find_layout
 from ipuverify._diagnosis.locate.nodes import Node, Partners
-from ipuverify._diagnosis.locate.pairs import (
-    GROSS,
-    Gathered,
-    Pair,
-    as_stored,
-    judged,
-    nearest_scale,
-    round_scale,
-    with_own_gelu,
-    with_underflow,
-)
+from ipuverify._diagnosis.locate.pairs import Pair, judged, nearest_scale, round_scale
+from ipuverify._diagnosis.locate.gathering import GROSS, Gathered
+from ipuverify._diagnosis.locate import allowances
 from ipuverify._diagnosis.locate.program import Program, is_stored, magnitudes_of
 from ipuverify._diagnosis.symptoms import FEW, describe_error
 
@@ -53,6 +45,8 @@ _STRIKES = 2
 # After this many unpaired steps of the reference, the program has either fused them or gone wrong.
 # Either way, the next pair is one that comes straight from an earlier pair.
 _LOST = 8
+# There, a tensor needs this many elements to be recognised.
+_TELLING = 64
 # Values that are more unlike than this cannot pass, so only the likeliest of them are judged.
 _HOPELESS = 0.05
 # Operands up to this size are rounded when a step is run again with fewer bits.
@@ -188,7 +182,9 @@ class _Attempt:
         return {1.0} if self.strict or self.node.is_leaf else {1.0, *inherited}
 
     def run(self, families: Iterable[Family] | None) -> Partners:
-        if not self.node.upstream and not self.strict and self._is_a_mask():
+        # Far from any pair, a few numbers such as a norm's variances would match by chance.
+        adrift = self.node.gap >= _LOST and self.values.size < _TELLING
+        if not self.strict and (adrift or (not self.node.upstream and self._is_a_mask())):
             return Partners()
         tried: set[CapturedTensor] = set()
         enough = 1.0 if self.strict else self.search.shares.get(self.node.place.site, 1.0)
@@ -272,6 +268,8 @@ class _Attempt:
         found = Partners(tuple(self.passing), searched=tuple(self.searched))
         for layout in sorted(self.others, key=evidence, reverse=True):
             adds = self._covered is None or (self._coverage(layout) & ~self._covered).any()
+            # A result that is only like an input was not found.
+            adds = adds and not (self.strict and is_stored(layout.tensors[0]))
             if adds and (self.strict or self.node.is_leaf or not self.search.is_claimed(layout)):
                 gathered = self.gathered(layout)
                 pair = self._judged.get(id(layout)) or self._pair(gathered)
@@ -318,7 +316,7 @@ class _Attempt:
         dtype = gathered.dtype
         if self.node.is_leaf:
             tensor = gathered.layout.tensors[0]
-            return as_stored(self.trace.budget(self.tensor), tensor, self.search.limits(dtype))
+            return allowances.as_stored(self.trace.budget(self.tensor), tensor, self.search.limits(dtype))
         if dtype.itemsize >= self.tensor.dtype.itemsize:
             dtype = self.tensor.dtype
         if dtype not in self._budgets:
@@ -327,9 +325,17 @@ class _Attempt:
                 self._narrowed(dtype) if narrow else self.trace.budget(self.tensor)
             )
         budget, tensor = self._budgets[dtype], gathered.layout.tensors[0]
+        given = budget, gathered.layout, self.program, self.search.limits(dtype)
         if tensor.origin.op == "gelu" and self.node.place.op != "gelu":
-            return with_own_gelu(budget, gathered.layout, self.program, self.search.limits(dtype))
+            return allowances.with_own_gelu(*given)
+        if allowances.is_sum(tensor.origin.op) and self._adds_to_an_unpaired_sum():
+            return allowances.in_another_order(*given)
         return budget
+
+    def _adds_to_an_unpaired_sum(self) -> bool:
+        unpaired = (each.place.op for each in self.node.parents if not each.partners.anchors)
+        adds = any(allowances.is_sum(op) or op == "addmm" for op in unpaired)
+        return allowances.is_sum(self.node.place.op) and adds
 
     def _narrowed(self, dtype: torch.dtype) -> Budget:
         step, trace = self.node.step, self.trace
@@ -346,4 +352,4 @@ class _Attempt:
         budget = trace.budget(self.tensor)
         for restore in reversed(restores):
             restore()
-        return with_underflow(budget, FORMATS[dtype], self.search.limits(dtype))
+        return allowances.with_underflow(budget, FORMATS[dtype], self.search.limits(dtype))

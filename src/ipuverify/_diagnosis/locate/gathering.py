@@ -1,0 +1,115 @@
+"""The program's values, put in the reference's order by a layout."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
+from ipuverify._budget.arithmetic import Arithmetic
+from ipuverify._budget.estimate import Estimate
+from ipuverify._budget.formats import FORMATS, Array, Format, as_float64
+from ipuverify._budget.history import History
+from ipuverify._budget.rules import RULES
+from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
+from ipuverify._diagnosis.locate.cuts import Shape
+from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout, Piece
+from ipuverify._diagnosis.locate.program import Program, dtype_of
+from ipuverify._diagnosis.symptoms import Evidence
+
+# A difference of this share of the values is gross, and a factor this far from 1 is a rescaling.
+GROSS = 0.25
+
+
+class Gathered:
+    """The program's values in the reference's order, flat, with one row for each copy."""
+
+    def __init__(self, layout: Layout, program: Program, shape: Shape, *, masks: bool) -> None:
+        """With `masks`, elements that a mask has hidden on both sides will be left out."""
+        self.layout, self.shape, self._masks = layout, shape, masks
+        self.dtype = dtype_of(layout.tensors[0]) or torch.float64
+        self.copies: list[Array] = []
+        self.copy_of: list[int] = []
+        filled: list[Array] = []
+        for piece in layout.pieces:
+            flat = program.array(piece.holder)
+            taken = (layout.ours(each, piece)[piece.ours].any() for each in filled)
+            copy = next((i for i, busy in enumerate(taken) if not busy), len(filled))
+            if copy == len(filled):
+                self.copies.append(np.zeros(math.prod(shape), flat.dtype))
+                filled.append(np.zeros(math.prod(shape), bool))
+            blocks = layout.theirs(flat, piece)[piece.theirs]
+            layout.ours(self.copies[copy], piece)[piece.ours] = blocks
+            layout.ours(filled[copy], piece)[piece.ours] = True
+            self.copy_of.append(copy)
+        self.covered = filled[0]
+        for values, has in zip(self.copies[1:], filled[1:], strict=True):
+            np.copyto(self.copies[0], values, where=has & ~self.covered)
+            self.covered |= has
+        for values, has in zip(self.copies[1:], filled[1:], strict=True):
+            np.copyto(values, self.copies[0], where=~has)
+
+    def equals(self, flat: Array) -> bool:
+        """Bit for bit, which is far quicker than comparing float16 numbers."""
+        if flat.dtype != self.copies[0].dtype or not self.covered.all():
+            return False
+        bits = f"u{flat.itemsize}"
+        return all(np.array_equal(copy.view(bits), flat.view(bits)) for copy in self.copies)
+
+    @cached_property
+    def wide(self) -> Array:
+        return as_float64(torch.from_numpy(np.stack(self.copies)))
+
+    def hide_masked(self, expected: Array) -> None:
+        if self._masks and len(self.layout.tensors) > 1:
+            # A step over a cache has zeros for the tokens that are yet to come.
+            unwritten = (self.wide == 0).all(0) & (expected != 0) & (expected > MASKED)
+            if (self.covered & ~unwritten).any():
+                self.covered = self.covered & ~unwritten
+        if self._masks and expected.min() <= MASKED:
+            hidden = (expected <= MASKED) & (self.wide <= MASKED).all(0)
+            hidden &= ~(np.abs(self.wide[0] - expected) < GROSS * np.abs(self.wide[0]))
+            self.covered = self.covered & ~hidden
+
+    def gain(self, expected: Array) -> float:
+        known = self.covered & np.isfinite(expected) & np.isfinite(self.wide[0])
+        ours, theirs = expected[known], self.wide[0][known]
+        return float(np.vdot(ours, theirs) / np.vdot(ours, ours))
+
+    def selected(self, flat: Array) -> Array:
+        """The covered elements of the last axis, in rows and columns if they make a block."""
+        if self.covered.all():
+            return flat.reshape(*flat.shape[:-1], *self.shape)
+        rows = self.covered.reshape(-1, *self.shape[-1:] or (1,))
+        block = int(rows.any(1).sum()), int(rows.any(0).sum())
+        chosen = flat[..., self.covered]
+        regular = math.prod(block) == chosen.shape[-1]
+        return chosen.reshape(*chosen.shape[:-1], *block) if regular else chosen
+
+    def evidence(self, budget: Budget, limits: Limits, scale: float) -> Evidence:
+        estimate = budget.estimate
+        estimate.value  # noqa: B018 - numpy from here on
+        if not self.covered.all():
+            estimate = estimate.reshaped((self.covered.size,)).moved(self.selected)
+        copies = torch.from_numpy(np.ascontiguousarray(self.selected(self.wide / scale)))
+        dtype = self.dtype if scale == 1 else torch.float64
+        return Evidence(copies.to(dtype), replace(budget, estimate=estimate, dtype=dtype), limits)
+
+    def holders(self, wrong: Array) -> set[int]:
+        """The replicas that hold an element of `wrong`, which is [copies, covered elements]."""
+        flat = np.zeros(self.wide.shape, bool)
+        flat[:, self.covered] = wrong.reshape(len(flat), -1)
+        return {
+            replica
+            for piece, copy in zip(self.layout.pieces, self.copy_of, strict=True)
+            if self._blocks(flat[copy], piece).any()
+            for replica in piece.holder.replicas
+        }
+
+    def _blocks(self, flat: Array, piece: Piece) -> Array:
+        return self.layout.ours(flat, piece)[piece.ours]
+
+
