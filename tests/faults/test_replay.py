@@ -54,7 +54,7 @@ def test_a_failure_comes_back_until_its_fault_is_mended(saved, broken, replay):
     assert saved.stat().st_size < 4000
     with broken(FAULT, "gated_mlp"):
         status, out, _ = replay(saved)
-    assert status == 1 and "stage: as it was" in out and "stage: `gate_proj`" in out
+    assert status == 1 and "stage: as it was" in out and "op: " in out
     assert "are the same as the saved ones" in out
     status, out, _ = replay(saved)
     assert status == 0 and "differ from the saved ones" in out
@@ -158,6 +158,7 @@ def test_a_users_own_failure_is_shrunk_diagnosed_saved_and_replayed(tmp_path):
     (entry,) = (each for each in entries if each.get("status") == "fail")
     assert entry["params"]["shards"] == 2 and entry["params"]["tokens"] == 1
     looks = "looks: a constant gain of 0.5, which equals one over `shards`"
-    assert entry["diagnosis"] == ["where: replicas 0-1 of 2", looks]
+    assert entry["diagnosis"][0].startswith("op: div at ipu_layers.py:")
+    assert entry["diagnosis"][-2:] == ["where: replicas 0-1 of 2", looks]
     again = run("ipuverify", "replay", f"run/{entry['replay']}")
     assert again.returncode == 1 and again.stdout.count(looks) == 2

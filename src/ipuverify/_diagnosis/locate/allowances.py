@@ -1,26 +1,19 @@
 """What a program may round that the reference's own steps do not account for."""
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
-import torch
 
-from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
+from ipuverify._budget import Budget, Limits
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FORMATS, Array, Format, as_float64
+from ipuverify._budget.formats import FORMATS, Array, Format
 from ipuverify._budget.history import History
 from ipuverify._budget.rules import RULES
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
-from ipuverify._diagnosis.locate.cuts import Shape
-from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout, Piece
-from ipuverify._diagnosis.locate.program import Program, dtype_of
-from ipuverify._diagnosis.symptoms import Evidence
-
 from ipuverify._diagnosis.locate.gathering import Gathered
+from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout
+from ipuverify._diagnosis.locate.program import Program, dtype_of
 
 # A table that was worked out in float32 is off by this share of its largest entry: a rotary angle
 # at position 2048 has an error of 2^-13.
@@ -44,7 +37,9 @@ def _with_roundings(
     arithmetic = Arithmetic(format, budget.lowering, limits, history)
     sizes = np.where(np.isfinite(sizes), sizes, 0)
     variance = steps * arithmetic.rounding(sizes) * (sizes > 0)
-    return replace(budget, estimate=arithmetic.disturbed(budget.estimate, variance), history=history)
+    return replace(
+        budget, estimate=arithmetic.disturbed(budget.estimate, variance), history=history
+    )
 
 
 def with_underflow(budget: Budget, format: Format, limits: Limits) -> Budget:

@@ -8,8 +8,8 @@ import torch
 
 from ipuverify._budget.formats import FORMATS
 from ipuverify._budget.observing import Trace
-from ipuverify._diagnosis.locate.nodes import Node, Partners, Ruling
 from ipuverify._diagnosis.locate.gathering import Gathered
+from ipuverify._diagnosis.locate.nodes import Node, Partners, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.searching import Search
 from ipuverify._diagnosis.symptoms import FEW

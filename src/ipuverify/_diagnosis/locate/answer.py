@@ -228,5 +228,5 @@ def _code(source: str | None) -> str:
 
 def shortened(source: str) -> str:
     """From the current folder, or from the package's own."""
-    path = Path(source.rpartition("site-packages/")[2])
+    path = Path(os.path.normpath(source).rpartition("site-packages/")[2])
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -8,9 +8,9 @@ from ipuverify._budget import Verdict, VerdictStatus
 from ipuverify._budget.formats import HALF
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
+from ipuverify._diagnosis.locate.gathering import GROSS
 from ipuverify._diagnosis.locate.layouts import ALIKE
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
-from ipuverify._diagnosis.locate.gathering import GROSS
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import Program, is_real, is_stored
 from ipuverify._diagnosis.locate.results import Ending, Fate
@@ -59,10 +59,11 @@ class Blame:
                 self.explained.update(pair.layout.tensors)
                 if pair.verdict.ok:
                     self.good.update(dict.fromkeys(pair.layout.tensors, (node, pair)))
-        self._usually_paired = {self.program.site(each) for each in self.good}
         # What a later pair vouches for, though it has no pair of its own.
         chains = map(self.unexplained, self.good)
         self._vouched = {each for chain in chains if len(chain) <= _VOUCHED for each in chain}
+        sites = (set(map(self.program.site, each)) for each in (self._vouched, self.explained))
+        self._never_paired = set.difference(*sites)
         self._found: dict[CapturedTensor, tuple[int, Fault]] = {}
 
     def faults(self, endings: Iterable[Ending]) -> list[Fault]:
@@ -106,11 +107,10 @@ class Blame:
             if self.program.computes(each) and each not in self._vouched
             if self._follows_a_pair(each)
         ]
-        expected = (each for each in computed if self.program.site(each) in self._usually_paired)
+        # An op that has no partner in the layers that are right is no suspect for lacking one.
+        suspects = (each for each in computed if self.program.site(each) not in self._never_paired)
         spelt_out = not node.gap or (len(computed) <= _SPELT_OUT and pair.difference < GROSS)
-        culprit = next(expected, None) or (
-            pair.tensor if spelt_out else [*computed, pair.tensor][0]
-        )
+        culprit = pair.tensor if spelt_out else next(suspects, pair.tensor)
         if pair.difference > GROSS / 4 and (shuffled := self._first_shuffled(node)):
             seen = paired(self.program, pair.tensor, node, pair.verdict).title
             looks = ("a permutation: the right values in the wrong places",)
@@ -215,8 +215,10 @@ class Blame:
         self, culprit: CapturedTensor, node: Node, verdict: Verdict, pair: Pair | None = None
     ) -> None:
         stretch = node.stretch()
-        follows = (each for each in stretch if each.upstream and not each.moves)
-        first = next(follows, node)
+        good = self._last_good(self.unexplained(culprit))
+        before = self.good[good][0] if good else None
+        steps = [each for each in stretch if each.upstream and not each.moves]
+        first = next((each for each in steps if before in each.upstream), [*steps, node][0])
         if strays := self._strays(culprit, node):
             culprit, first = strays[0], next(each for each in stretch if each.is_leaf)
         seen = paired(self.program, pair.tensor, node, verdict).title if pair else None
@@ -235,12 +237,13 @@ class Blame:
         chain = self.unexplained(culprit)
         own = paired(self.program, culprit, node, verdict)
         lines = (str(each.origin.source) for each in chain if each.origin.source and is_real(each))
+        good = self._last_good(chain)
         callers = culprit.origin.sources[1:]
         fault = Fault(
             **vars(own),
             replicas=pair.replicas if pair else (),
             looks=pair.looks if pair else (),
-            last_good=self._last_good(chain),
+            last_good=self._passed(good) if good else None,
             between=tuple(line for line in dict.fromkeys(lines) if line != own.source),
             reads=tuple(dict.fromkeys(self._numbers(chain))),
             caller=str(callers[0]) if callers and own.kind is Kind.CONSTANT else None,
@@ -249,14 +252,14 @@ class Blame:
         order = culprit.id if self.program.has_dataflow else node.number
         self._found.setdefault(culprit, (order, fault))
 
-    def _last_good(self, chain: list[CapturedTensor]) -> Paired | None:
+    def _last_good(self, chain: list[CapturedTensor]) -> CapturedTensor | None:
         operands = (operand for each in chain for operand in self.program.operands(each))
-        good = [each for each in operands if each in self.good and not is_stored(each)]
-        if not good:
-            return None
-        latest = max(good, key=lambda each: each.id)
-        node, pair = self.good[latest]
-        return paired(self.program, latest, node, pair.verdict)
+        good = (each for each in operands if each in self.good and not is_stored(each))
+        return max(good, key=lambda each: each.id, default=None)
+
+    def _passed(self, tensor: CapturedTensor) -> Paired:
+        node, pair = self.good[tensor]
+        return paired(self.program, tensor, node, pair.verdict)
 
     def _numbers(self, chain: list[CapturedTensor]) -> Iterator[float]:
         for tensor in chain:

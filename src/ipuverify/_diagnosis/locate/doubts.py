@@ -14,8 +14,8 @@ from ipuverify._budget import VerdictStatus
 from ipuverify._budget.observing import Trace
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor
 from ipuverify._diagnosis.locate.anchoring import Anchors
-from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
 from ipuverify._diagnosis.locate.gathering import GROSS
+from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import is_stored
 

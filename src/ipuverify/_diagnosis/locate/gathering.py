@@ -1,22 +1,16 @@
 """The program's values, put in the reference's order by a layout."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
-from ipuverify._budget.arithmetic import Arithmetic
-from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FORMATS, Array, Format, as_float64
-from ipuverify._budget.history import History
-from ipuverify._budget.rules import RULES
-from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
+from ipuverify._budget import Budget, Limits
+from ipuverify._budget.formats import Array, as_float64
 from ipuverify._diagnosis.locate.cuts import Shape
-from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout, Piece
+from ipuverify._diagnosis.locate.layouts import MASKED, Layout, Piece
 from ipuverify._diagnosis.locate.program import Program, dtype_of
 from ipuverify._diagnosis.symptoms import Evidence
 
@@ -111,5 +105,3 @@ class Gathered:
 
     def _blocks(self, flat: Array, piece: Piece) -> Array:
         return self.layout.ours(flat, piece)[piece.ours]
-
-

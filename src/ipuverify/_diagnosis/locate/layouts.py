@@ -92,11 +92,16 @@ class Layout:
         for piece in self.pieces:
             used = np.zeros(math.prod(piece.holder.tensor.shape), bool)
             for rival in other.pieces:
-                if rival.holder[:2] == piece.holder[:2]:
+                if _same_bytes(rival.holder, piece.holder):
                     other.theirs(used, rival)[rival.theirs] = True
             mine = self.theirs(used, piece)[piece.theirs]
             taken, total = taken + np.count_nonzero(mine), total + mine.size
         return 2 * taken > total
+
+
+def _same_bytes(one: Holder, other: Holder) -> bool:
+    stored = one.tensor.rows[one.row] == other.tensor.rows[other.row]
+    return stored and one.tensor.shape == other.tensor.shape
 
 
 def _blocks(flat: Array, block: Shape, strides: Shape) -> Array:
@@ -245,10 +250,11 @@ def _mutual(unlike: Array, partners: Array, distances: Array, holders: list[Hold
     outdone = distances > _OUTDONE * distances.min(1, keepdims=True) + _NOISE
     # A holder that has nothing better to offer is a copy that went wrong, and stays.
     kept &= ~(outdone & (kept & ~outdone).any(0) & _sharded(kept & ~outdone))
-    # Another run of the op, on other data, is no copy.
+    # Another run of the op is no copy, however near it comes, unless it has the very same values.
+    second = distances > 1.001 * distances.min(1, keepdims=True) + _NOISE**2
     for tensor in dict.fromkeys(holder.tensor for holder in holders):
         own = np.array([holder.tensor is tensor for holder in holders])
-        kept[np.ix_(outdone[:, own].all(1), own)] = False
+        kept[np.ix_(second[:, own].all(1), own)] = False
     return kept
 
 

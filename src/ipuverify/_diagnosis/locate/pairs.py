@@ -3,25 +3,17 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 
 from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
-from ipuverify._budget.arithmetic import Arithmetic
-from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FORMATS, Array, Format, as_float64
-from ipuverify._budget.history import History
-from ipuverify._budget.rules import RULES
-from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
+from ipuverify._budget.formats import FORMATS, Format
+from ipuverify._device.emulator.capturing.tensors import CapturedTensor
 from ipuverify._diagnosis.locate.allowances import blurred
 from ipuverify._diagnosis.locate.gathering import Gathered
-from ipuverify._diagnosis.locate.cuts import Shape
-from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout, Piece
-from ipuverify._diagnosis.locate.program import Program, dtype_of
-from ipuverify._diagnosis.symptoms import Evidence
-
+from ipuverify._diagnosis.locate.layouts import Layout
+from ipuverify._diagnosis.locate.program import dtype_of
 
 
 @dataclass(frozen=True)

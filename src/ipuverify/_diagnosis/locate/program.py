@@ -168,14 +168,14 @@ class Program:
 
     def twins(self, tensor: CapturedTensor) -> list[CapturedTensor]:
         """Those with the same bytes, one for each run: a constant, or what is computed again."""
-        return self._twins.get(_contents(tensor), []) if self.has_dataflow else []
+        return self._twins.get(contents(tensor), []) if self.has_dataflow else []
 
     @cached_property
     def _twins(self) -> dict[Hashable, list[CapturedTensor]]:
         firsts: dict[Hashable, dict[int, CapturedTensor]] = defaultdict(dict)
         for tensor in self.distinct:
             if is_real(tensor) and tensor not in self._carried:
-                firsts[_contents(tensor)].setdefault(tensor.run, tensor)
+                firsts[contents(tensor)].setdefault(tensor.run, tensor)
         return {key: list(each.values()) for key, each in firsts.items()}
 
     def tables(self, around: Sequence[CapturedTensor]) -> list[CapturedTensor]:
@@ -184,7 +184,7 @@ class Program:
         nearby = self.tensors[max(0, near - _NEARBY) : near + _NEARBY]
         stored = (each for each in nearby if is_real(each) and is_stored(each))
         stored = (each for each in stored if math.prod(each.shape) > 1)
-        distinct = {_contents(each): each for each in reversed(list(stored))}
+        distinct = {contents(each): each for each in reversed(list(stored))}
         return sorted(distinct.values(), key=lambda each: abs(each.id - near))
 
     def similar(self, magnitudes: Array) -> list[CapturedTensor]:
@@ -220,7 +220,7 @@ def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTe
     runs: dict[Hashable, list[CapturedTensor]] = {}
     for _, group in itertools.groupby(tensors, key=lambda each: each.run):
         run = list(group)
-        runs.setdefault(tuple(_contents(each) for each in run if not is_stored(each)), run)
+        runs.setdefault(tuple(contents(each) for each in run if not is_stored(each)), run)
     return [tensor for run in runs.values() for tensor in run]
 
 
@@ -234,8 +234,9 @@ def _bytes(arrays: dict[Holder, Array]) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _contents(tensor: CapturedTensor) -> Hashable:
-    return tensor.part, tensor.shape, tuple(row.offset for row in tensor.rows)
+def contents(tensor: CapturedTensor) -> Hashable:
+    """The same for tensors with the same bytes."""
+    return tensor.part, tensor.shape, tensor.rows
 
 
 def _logarithms(total: float, squares: float, count: float) -> tuple[float, float]:

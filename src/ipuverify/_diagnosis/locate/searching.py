@@ -15,13 +15,13 @@ from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus
 from ipuverify._budget.formats import FORMATS, Array
 from ipuverify._budget.observing import Trace
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
+from ipuverify._diagnosis.locate import allowances
 from ipuverify._diagnosis.locate.cuts import Cut
+from ipuverify._diagnosis.locate.gathering import GROSS, Gathered
 from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED, Layout, find_layout
 from ipuverify._diagnosis.locate.nodes import Node, Partners
 from ipuverify._diagnosis.locate.pairs import Pair, judged, nearest_scale, round_scale
-from ipuverify._diagnosis.locate.gathering import GROSS, Gathered
-from ipuverify._diagnosis.locate import allowances
-from ipuverify._diagnosis.locate.program import Program, is_stored, magnitudes_of
+from ipuverify._diagnosis.locate.program import Program, contents, is_stored, magnitudes_of
 from ipuverify._diagnosis.symptoms import FEW, describe_error
 
 
@@ -62,7 +62,7 @@ class Search:
         self.cuts: dict[Hashable, dict[Hashable, Cut]] = defaultdict(dict)
         self.shares: dict[Hashable, float] = {}
         self.strikes: Counter[tuple[Hashable, Hashable]] = Counter()
-        self._claims: dict[CapturedTensor, list[Node]] = defaultdict(list)
+        self._claims: dict[Hashable, list[Node]] = defaultdict(list)
 
     def partners(
         self, node: Node, trace: Trace, families: Iterable[Family] | None = None
@@ -79,13 +79,15 @@ class Search:
     def claim(self, node: Node) -> None:
         for pair in node.partners.anchors:
             for tensor in pair.layout.tensors:
-                self._claims[tensor].append(node)
+                self._claims[contents(tensor)].append(node)
             if not node.is_leaf and not is_stored(pair.tensor):
                 self.latest = pair.layout.tensors
 
     def is_claimed(self, layout: Layout, *, but: Node | None = None) -> bool:
         """Whether these values are another tensor's partner, and so no evidence of a fault."""
-        rivals = (node for node in self._claims.get(layout.tensors[0], ()) if node is not but)
+        rivals = (
+            node for node in self._claims.get(contents(layout.tensors[0]), ()) if node is not but
+        )
         return any(layout.overlaps(p.layout) for node in rivals for p in node.partners.anchors)
 
     def looks(self, node: Node, pair: Pair, trace: Trace, mesh: dict[str, int]) -> tuple[str, ...]:
@@ -268,9 +270,7 @@ class _Attempt:
         found = Partners(tuple(self.passing), searched=tuple(self.searched))
         for layout in sorted(self.others, key=evidence, reverse=True):
             adds = self._covered is None or (self._coverage(layout) & ~self._covered).any()
-            # A result that is only like an input was not found.
-            adds = adds and not (self.strict and is_stored(layout.tensors[0]))
-            if adds and (self.strict or self.node.is_leaf or not self.search.is_claimed(layout)):
+            if adds and self._may_be_wrong(layout):
                 gathered = self.gathered(layout)
                 pair = self._judged.get(id(layout)) or self._pair(gathered)
                 if pair.verdict.ok:
@@ -280,6 +280,16 @@ class _Attempt:
                     found, passing=(rescaled,) if rescaled else found.passing, doubt=pair
                 )
         return found
+
+    def _may_be_wrong(self, layout: Layout) -> bool:
+        """Whether the likeness is evidence of a fault, and has no plainer reason."""
+        tensor = layout.tensors[-1]
+        if self.node.is_leaf or self.strict:
+            return self.node.is_leaf or not is_stored(tensor)
+        # A sum is much like its own larger term.
+        earlier = (each for node in self.node.upstream for each in _held(node)[:1])
+        precedes = any(tensor.id < each.id and not is_stored(each) for each in earlier)
+        return not (precedes and self.program.has_dataflow) and not self.search.is_claimed(layout)
 
     def gathered(self, layout: Layout) -> Gathered:
         return Gathered(layout, self.program, self.shape, masks=not self.strict)
@@ -316,7 +326,9 @@ class _Attempt:
         dtype = gathered.dtype
         if self.node.is_leaf:
             tensor = gathered.layout.tensors[0]
-            return allowances.as_stored(self.trace.budget(self.tensor), tensor, self.search.limits(dtype))
+            return allowances.as_stored(
+                self.trace.budget(self.tensor), tensor, self.search.limits(dtype)
+            )
         if dtype.itemsize >= self.tensor.dtype.itemsize:
             dtype = self.tensor.dtype
         if dtype not in self._budgets:
