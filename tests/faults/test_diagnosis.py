@@ -65,7 +65,8 @@ def test_a_failure_says_what_where_how_much_by_which_rule_and_how_to_rerun(broke
     first, *rest = tried.entry.explanation.splitlines()
     assert first.startswith("gated_mlp-popxl-float16") and "of 128 elements are outside" in first
     labels = [line.split(":")[0] for line in rest]
-    assert labels == ["  over", "  worst", "  rule", "  stage", "  where", "  rerun"]
+    located = ["op", "line", "reference", "last good", "between", "where"]
+    assert [label.strip() for label in labels] == ["over", "worst", "rule", *located, "rerun"]
 
 
 def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkeypatch):
@@ -93,7 +94,7 @@ def test_on_the_emulator_a_wrong_weight_is_named_without_any_stage(broken):
 def test_a_gradient_is_located_though_its_layer_has_no_stages(broken):
     with broken("gradient_summed_twice", "gated_mlp_gradient", **MLP, shards=4) as check:
         lines = diagnosis(check, check.run())
-    assert lines[0].startswith("op: ") and "all_reduce" in lines[0]
+    assert lines[0].startswith("op: the gradient of matmul at ") and "mlp.py" in lines[0]
     assert "looks: a constant gain of 4, which equals `shards`" in lines
 
 

@@ -72,7 +72,7 @@ def test_a_table_with_another_base_is_named_as_that_constant(decoder):
 
 def test_tokens_that_pad_the_sequence_are_left_out(decoder):
     found = locate(*decoder("[x.shape[0] - 1]", "[11]", padding=5).call)
-    assert found.ok and found.paired_ops > 0.8 * found.ops
+    assert found.ok and found.longest_gap <= 3
 
 
 def test_a_reference_that_goes_further_than_the_program_is_no_pass(decoder):

@@ -214,7 +214,7 @@ def test_steps_over_a_cache_are_paired_with_a_reference_that_takes_all_tokens_at
     x, keys = X[:9] / 2, UP[:32]
     found = locate(decoded(x, keys, lag=0), attend, x, keys)
     assert found.ok and found.paired_ops >= 4 * len(x)
-    assert locate(decoded(x, keys, lag=1), attend, x, keys).faults[0].op == "add"
+    assert "line:      scores = " in str(locate(decoded(x, keys, lag=1), attend, x, keys))
 
 
 @pytest.mark.parametrize("summed", [True, False])

@@ -1,6 +1,5 @@
 """Says where the error of a suite's case entered: by value on the emulator, and else by stages."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -15,14 +14,17 @@ from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
 from ipuverify._errors import UsageError
 from ipuverify._targets.emulated import EmulatorTarget
-from ipuverify._words import count
+from ipuverify._words import count, first_line
 
 _DETAILS = ("line", "reference", "last good", "between", "reads")
 
 
 def diagnosis(check: Check, outcome: Outcome) -> list[str]:
     """Lines of the form "label: words". The graph runs again, so the target must be open."""
-    found = None if outcome.overwritten else locate_case(check, outcome)
+    try:
+        found = None if outcome.overwritten else locate_case(check, outcome)
+    except UsageError as error:  # The capture would be too large, say.
+        return [f"op: not found, as {first_line(str(error))}", *diagnose(check, outcome).lines]
     if found is None:
         return diagnose(check, outcome).lines
     if not found.faults:
@@ -60,6 +62,4 @@ def locate_case(check: Check, outcome: Outcome) -> Located | None:
     with capture() as captured:
         check.execute(*(each.name for each in outcome.comparisons))
     inputs, mesh = list(check.tensors.values()), check.mesh
-    with contextlib.suppress(UsageError):  # The graph has no op, or the capture would be too large.
-        return follow(opened(captured), flat, inputs, check.options, limits=check.limits, mesh=mesh)
-    return None
+    return follow(opened(captured), flat, inputs, check.options, limits=check.limits, mesh=mesh)

@@ -191,7 +191,7 @@ def _disagreement(sample: Evidence) -> str | None:
     copies = sample.copies.double()
     if not ((copies - sample.actual).abs() > 2 * sample.allowed).any():
         return None
-    if not sample.outside(copies.sum(0)).any():
-        return "partial sums: the replicas' copies add up to the right values"
     right = len(copies) - len(sample.failing)
+    if not right and not sample.outside(copies.sum(0)).any():
+        return "partial sums: the replicas' copies add up to the right values"
     return f"replicas disagree: {right} of {len(copies)} copies are within the budget"

@@ -18,6 +18,7 @@ from ipuverify._diagnosis.locate.nodes import Node, Partners, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import Program, is_real, magnitudes_of
 from ipuverify._diagnosis.locate.searching import Family, Search
+from ipuverify._diagnosis.symptoms import FEW
 
 # How many ops a program may apply to a result before it is something else.
 _AFTERWARDS = 2
@@ -127,6 +128,8 @@ def _spoilt(node: Node, sources: list[Pair], anchors: Anchors, trace: Trace) -> 
         return None
     in_order = all(pair.layout.in_order for pair in sources)
     probe, found = replace(node), []
+    # A few values, such as a loss, cannot show whether they are wrong or are something else.
+    few = node.tensor.numel() < FEW
     for each in sent:
         probe.partners = search.partners(probe, trace, [Family([each])])
         alike = each.shape[-1:] == node.tensor.shape[-1:]
@@ -135,7 +138,7 @@ def _spoilt(node: Node, sources: list[Pair], anchors: Anchors, trace: Trace) -> 
             anchors.describe(probe, trace)
         elif probe.partners.passing and (not alike or _keeps_order(probe.partners, in_order)):
             return None
-        elif not (alike and moved):
+        elif not (alike and moved) and not (few and math.prod(each.shape) == node.tensor.numel()):
             continue
         found.append(_spoilt_as(each, probe.partners))
     return next(iter(found), None)
