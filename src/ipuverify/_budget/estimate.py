@@ -185,8 +185,11 @@ class Estimate:
     def select(condition: Array, a: "Estimate", b: "Estimate") -> "Estimate":
         """As `np.where`. Nothing of an element that is not chosen survives."""
         shape = np.broadcast_shapes(np.shape(condition), a.shape, b.shape)
-        both = a.broadcast(shape), b.broadcast(shape)
-        return Estimate.merged(lambda yes, no: np.where(condition, yes, no), *both)
+
+        def choose(yes: Array, no: Array) -> Array:
+            return np.where(condition, yes, no)
+
+        return Estimate.merged(choose, a.broadcast(shape), b.broadcast(shape))
 
     @staticmethod
     def joined(sources: Sequence["Estimate"], axis: int = -1) -> "Estimate":
