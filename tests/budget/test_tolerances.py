@@ -103,6 +103,7 @@ def test_a_row_for_one_device_does_not_apply_to_another(tmp_path, other):
 def test_a_users_own_row_overrides_a_measured_one(tmp_path):
     table = load(tmp_path, ROW + "pass_roundings = 8\n" + MEASURED)
     assert table.limits(**ON_C600).pass_roundings == 8
+    assert table.calibration(**ON_C600) is None
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,16 @@ class Tolerances:
         return limits
 
     def calibration(self, **case: str | None) -> str | None:
-        """The measurements that a case's limits rest on, in words. Takes what `limits` takes."""
-        sources = (row.measured for row in self.rows if row.measured and row.matches(case))
+        """The measurements that a case's limits rest on, in words. Takes what `limits` takes.
+
+        A measured row does not count if other rows have replaced every one of its limits.
+        """
+        applied = self.limits(**case).as_dict().items()
+        sources = (
+            row.measured
+            for row in self.rows
+            if row.measured and row.matches(case) and row.limits.items() & applied
+        )
         return "; ".join(dict.fromkeys(sources)) or None
 
     def for_target(self, target: str) -> "Tolerances":
