@@ -151,6 +151,15 @@ def test_a_fault_that_hardwares_limits_miss_is_caught_once_they_are_measured(
     assert Yardstick.chosen(table, "ipu_hw", "IPU2").device == ("ipu2", "3.4.0")
 
 
+@pytest.mark.parametrize(
+    "chip, asked, expected", [("ipu21", "", ("ipu21", "3.4.0")), ("ipu2", "ipu2", ("ipu2", None))]
+)
+def test_a_row_for_a_chip_alone_joins_only_that_chips_rows(tmp_path, chip, asked, expected):
+    table = tmp_path / "table.toml"
+    table.write_text(f'{TIGHT}[[row]]\nchip = "{chip}"\nrms = 2\nreason = "mine"')
+    assert Yardstick.chosen(table, "ipu_hw", asked).device == expected
+
+
 def test_an_unknown_name_is_refused(capsys):
     assert main(["faults", "gremlin"]) == 2
     assert "see --list" in capsys.readouterr().err

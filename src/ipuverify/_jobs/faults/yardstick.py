@@ -21,12 +21,12 @@ class Yardstick:
     def chosen(cls, path: Path | None = None, target: str = "emulator", device: str = "") -> Self:
         """If the table has rows for one chip and SDK they apply. `device` picks among several."""
         tolerances = Tolerances.load(path)
-        known = tolerances.devices(target)
-        # A row for a chip under any SDK adds to that chip's rows, and is no device of its own.
-        known = [each for each in known if all(each)] or known
+        named = tolerances.devices(target)
+        known = [each for each in named if not any(_adds_to(each, other) for other in named)]
         wanted = device.strip().lower()
-        matching = [each for each in known if wanted in str(each).lower()]
-        matching = [each for each in matching if wanted in each] or matching
+        # A whole name comes first, since "ipu2" is also a part of "ipu21".
+        matching = [each for each in known if wanted in (each.chip, each.sdk)]
+        matching = matching or [each for each in known if wanted in str(each).lower()]
         if len(matching) > 1 or (wanted and not matching):
             choices = "; ".join(map(str, known)) or "none"
             raise UsageError(f"--device must pick one that has rows for {target}: {choices}")
@@ -45,3 +45,8 @@ class Yardstick:
         if self.tolerances.for_target(self.target) == Tolerances.load().for_target(self.target):
             return f"{words}, which {self.path} does not change"
         return f"{words}, with {self.path}"
+
+
+def _adds_to(device: Device, other: Device) -> bool:
+    """A row that names only the other's chip, or only its SDK, is for no device of its own."""
+    return device != other and device in (Device(chip=other.chip), Device(sdk=other.sdk))
