@@ -5,7 +5,7 @@ import pytest
 from ipuverify._budget import Limits, Tolerances
 from ipuverify._jobs.probe.calibration import as_table, calibrate
 from ipuverify._jobs.probe.judging import Agreement, judge
-from ipuverify._jobs.probe.results import Gap, packed
+from ipuverify._jobs.probe.results import Omission, packed
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_only_a_chip_with_fp8_has_to_take_the_fp8_casts(as_hardware, chip, expec
         as_hardware(),
         subject=msgspec.structs.replace(as_hardware().subject, chip=chip),
         measurements={},
-        gaps={"fp8 casts": Gap.REFUSED},
+        omissions={"fp8 casts": Omission.REFUSED},
     )
     assert {each.agreement for each in judge(results) if "fp8" in each.question.topic} == {expected}
 
@@ -85,7 +85,9 @@ def test_only_a_chip_with_fp8_has_to_take_the_fp8_casts(as_hardware, chip, expec
 def test_a_limit_stays_unless_all_its_experiments_ran(as_hardware, table_of):
     results, name = as_hardware(), "half partials 1x70x1"
     others = {key: value for key, value in results.measurements.items() if key != name}
-    results = msgspec.structs.replace(results, measurements=others, gaps={name: Gap.REFUSED})
+    results = msgspec.structs.replace(
+        results, measurements=others, omissions={name: Omission.REFUSED}
+    )
     assert table_of(results).limits(**case_on(results)) == Limits(pass_roundings=16)
 
 

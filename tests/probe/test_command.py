@@ -101,7 +101,7 @@ def test_results_from_other_inputs_are_not_judged(probe, probed, tmp_path):
     [
         ('"format": 1', '"format": 2', "has format 2"),
         ("ipuverify probe", "other", "not the results of a probe"),
-        ('"gaps"', "", "not the results of a probe"),
+        ('"omissions"', "", "not the results of a probe"),
         ('"sum": "eN', '"sum": "AA', "damaged"),
         ('"sum"', '"other"', "lacks the output 'sum'"),
         ('"chip": null', '"chip": "x\\"\\nrms = 9"', "damaged"),

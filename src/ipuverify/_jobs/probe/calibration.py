@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ipuverify._budget import Limits
 from ipuverify._jobs.probe.judging import Agreement, Knob, Reading, packaged, rows_target
-from ipuverify._jobs.probe.results import Results, Subject
+from ipuverify._jobs.probe.results import ProbeResults, Subject
 from ipuverify._words import rounded_up
 
 TABLE_NAME = "tolerances.toml"
@@ -50,12 +50,12 @@ def _quoted(readings: Sequence[Reading]) -> list[str]:
     return [f"{each.question.topic}: {each.answer.words}" for each in readings]
 
 
-def as_table(results: Results, limits: Sequence[Calibrated]) -> str:
+def as_table(results: ProbeResults, limits: Sequence[Calibrated]) -> str:
     """A tolerance table with a row for each dtype that has a measured limit."""
     return "\n".join(_lines(results, limits)) + "\n"
 
 
-def _lines(results: Results, limits: Sequence[Calibrated]) -> Iterator[str]:
+def _lines(results: ProbeResults, limits: Sequence[Calibrated]) -> Iterator[str]:
     subject = results.subject
     device = {} if subject.emulated else {"chip": subject.chip, "sdk": subject.sdk}
     selectors = {"target": rows_target(subject), **device}
@@ -86,7 +86,7 @@ def _lines(results: Results, limits: Sequence[Calibrated]) -> Iterator[str]:
         yield "'''"
 
 
-def _source(results: Results) -> str:
+def _source(results: ProbeResults) -> str:
     subject = results.subject
     what = "the emulator" if subject.emulated else subject.engine
     if subject.chip and not subject.emulated:

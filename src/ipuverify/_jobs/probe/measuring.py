@@ -12,23 +12,22 @@ import torch
 from ipuverify._device.worker.program import Program, Refused
 from ipuverify._errors import DeviceError, Unsupported, UsageError
 from ipuverify._jobs.probe.experiments import Experiment, experiments
-from ipuverify._jobs.probe.results import Gap, Measurement, Results, Subject, packed
+from ipuverify._jobs.probe.results import Measurement, Omission, ProbeResults, Subject, packed
 from ipuverify._targets.base import Target
 
 _BUILDERS = {"popxl": "ipuverify._device.graphs.probe", "torch": "ipuverify._layers.eager.probe"}
-_GAPS = ((Refused, Gap.REFUSED), (Unsupported, Gap.SKIPPED), (DeviceError, Gap.LOST))
 
 
 def measure(
     name: str, target: Target, *, seed: int = 0, tell: Callable[[str], object] = print
-) -> Results:
-    """An experiment that cannot run leaves a gap, and `tell` is given the reason in full.
+) -> ProbeResults:
+    """An experiment that cannot run is omitted, and `tell` is given the reason in full.
 
     `seed` picks the emulator's orders and noise.
     """
     frontend = "torch" if name == "torch" else "popxl"
     measurements: dict[str, Measurement] = {}
-    gaps: dict[str, Gap] = {}
+    omissions: dict[str, Omission] = {}
     by_program = itertools.groupby(experiments().values(), lambda each: _program(each, frontend))
     with contextlib.closing(target):
         for program, group in by_program:
@@ -39,11 +38,21 @@ def measure(
             except UsageError:
                 raise
             except Exception as error:
-                gap = next((gap for kind, gap in _GAPS if isinstance(error, kind)), Gap.FAILED)
+                why = _omission(error)
                 left = [each.name for each in sharing if each.name not in measurements]
-                gaps |= dict.fromkeys(left, gap)
-                tell(f"{left[0]}: {gap}: {error}")
-    return Results(_subject(name, target), datetime.date.today().isoformat(), measurements, gaps)
+                omissions |= dict.fromkeys(left, why)
+                tell(f"{left[0]}: {why}: {error}")
+    return ProbeResults(
+        _subject(name, target), datetime.date.today().isoformat(), measurements, omissions
+    )
+
+
+def _omission(error: Exception) -> Omission:
+    if isinstance(error, Refused):
+        return Omission.REFUSED
+    if isinstance(error, Unsupported):
+        return Omission.SKIPPED
+    return Omission.LOST if isinstance(error, DeviceError) else Omission.FAILED
 
 
 def _program(experiment: Experiment, frontend: str) -> Program:

@@ -28,7 +28,7 @@ _LARGEST_FILE = 32 << 20
 Name = Annotated[str, msgspec.Meta(pattern=r"\A[ -)+-~]{1,200}\Z")]
 
 
-class Gap(enum.StrEnum):
+class Omission(enum.StrEnum):
     """Why an experiment has no results."""
 
     SKIPPED = "skipped"
@@ -58,11 +58,11 @@ class Measurement(msgspec.Struct, frozen=True):
     outputs: dict[str, bytes]
 
 
-class Results(msgspec.Struct, frozen=True):
+class ProbeResults(msgspec.Struct, frozen=True):
     subject: Subject
     date: Name
     measurements: dict[str, Measurement]
-    gaps: dict[str, Gap]
+    omissions: dict[str, Omission]
 
     def outputs(self, name: str) -> dict[str, Array] | None:
         """None if that experiment did not run, or ran on other inputs than this version's."""
@@ -91,12 +91,12 @@ def _unpacked(data: bytes, shape: tuple[int, ...], dtype: str) -> Array:
     return steps.cumsum(dtype=f"u{size}").view(dtype).reshape(shape)
 
 
-def as_text(results: Results) -> str:
+def as_text(results: ProbeResults) -> str:
     content = {"kind": _KIND, "format": FORMAT, **msgspec.to_builtins(results)}
     return json.dumps(content, indent=1) + "\n"
 
 
-def read_results(path: Path) -> Results:
+def read_results(path: Path) -> ProbeResults:
     """`path` is the file, or the folder that a probe wrote."""
     path = path / FILE_NAME if path.is_dir() else path
     try:
@@ -115,7 +115,7 @@ def read_results(path: Path) -> Results:
     if (version := content.get("format")) != FORMAT:
         raise UsageError(f"{path} has format {version!r}; this version reads format {FORMAT}")
     try:
-        results = msgspec.convert(content, Results)
+        results = msgspec.convert(content, ProbeResults)
         for name in experiments():
             results.outputs(name)
     except KeyError as error:

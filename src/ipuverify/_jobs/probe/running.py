@@ -10,7 +10,7 @@ from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._jobs.probe.calibration import TABLE_NAME, as_table, calibrate
 from ipuverify._jobs.probe.judging import Agreement, Reading, judge
 from ipuverify._jobs.probe.measuring import measure
-from ipuverify._jobs.probe.results import FILE_NAME, Gap, Results, as_text, read_results
+from ipuverify._jobs.probe.results import FILE_NAME, Omission, ProbeResults, as_text, read_results
 from ipuverify._jobs.probe.summary import summary
 from ipuverify._record.files import write_whole
 from ipuverify._record.status import Standing, exit_status
@@ -59,7 +59,7 @@ def _prepare(out: Path, *names: str) -> None:
             raise UsageError(f"{out / name} exists already; give --out another folder")
 
 
-def _conclude(results: Results, out: Path | None) -> ExitStatus:
+def _conclude(results: ProbeResults, out: Path | None) -> ExitStatus:
     readings = judge(results)
     limits = calibrate(results.subject, readings)
     print(*summary(results, readings, limits), sep="\n")
@@ -69,8 +69,8 @@ def _conclude(results: Results, out: Path | None) -> ExitStatus:
     return _status(results, readings)
 
 
-def _status(results: Results, readings: Sequence[Reading]) -> ExitStatus:
+def _status(results: ProbeResults, readings: Sequence[Reading]) -> ExitStatus:
     standings = [_STANDINGS[reading.agreement] for reading in readings]
-    if Gap.LOST in results.gaps.values():
+    if Omission.LOST in results.omissions.values():
         standings.append(Standing.LOST)
     return exit_status(standings)

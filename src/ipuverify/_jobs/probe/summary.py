@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ipuverify._jobs.probe.calibration import Calibrated
 from ipuverify._jobs.probe.judging import Agreement, Reading, rounding, rows_target
-from ipuverify._jobs.probe.results import Results, Subject
+from ipuverify._jobs.probe.results import ProbeResults, Subject
 from ipuverify._words import count, table
 
 _MARKS = {Agreement.DIFFERS: "differs", Agreement.WORSE: "FINDING"}
@@ -21,7 +21,7 @@ _IEEE = {
 
 
 def summary(
-    results: Results, readings: Sequence[Reading], limits: Sequence[Calibrated]
+    results: ProbeResults, readings: Sequence[Reading], limits: Sequence[Calibrated]
 ) -> Iterator[str]:
     yield from _heading(results)
     rows = [
@@ -39,7 +39,7 @@ def summary(
     yield from table([f"limits of {rows_target(results.subject)}", "packaged", "measured"], rows)
 
 
-def _heading(results: Results) -> Iterator[str]:
+def _heading(results: ProbeResults) -> Iterator[str]:
     subject = results.subject
     named = {"chip": subject.chip, **subject.versions}
     details = ", ".join(f"{name} {value}" for name, value in named.items() if value)

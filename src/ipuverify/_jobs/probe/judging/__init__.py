@@ -9,21 +9,21 @@ from ipuverify._jobs.probe.judging import functions, rounding, sums
 from ipuverify._jobs.probe.judging.questions import (
     Agreement,
     Answer,
-    Evidence,
     Knob,
+    Observations,
     Question,
     Reading,
     Untold,
 )
-from ipuverify._jobs.probe.results import Results, Subject
+from ipuverify._jobs.probe.results import ProbeResults, Subject
 
 __all__ = ["Agreement", "Knob", "Reading", "judge", "packaged", "rows_target"]
 
 
-def judge(results: Results) -> list[Reading]:
-    evidence = Evidence(results)
+def judge(results: ProbeResults) -> list[Reading]:
+    observations = Observations(results)
     with np.errstate(all="ignore"):
-        return [_read(question, evidence, results.subject) for question in _questions()]
+        return [_read(question, observations, results.subject) for question in _questions()]
 
 
 def rows_target(subject: Subject) -> str:
@@ -43,9 +43,9 @@ def _questions() -> Iterator[Question]:
     yield from functions.questions()
 
 
-def _read(question: Question, evidence: Evidence, subject: Subject) -> Reading:
+def _read(question: Question, observations: Observations, subject: Subject) -> Reading:
     try:
-        answer = question.read(evidence)
+        answer = question.read(observations)
     except Untold as error:
         return Reading(question, Answer(f"could not tell: {error}"), error.agreement)
     knob, same = question.knob, answer.same or answer.words == question.assumed

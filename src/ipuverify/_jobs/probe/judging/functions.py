@@ -14,7 +14,7 @@ from ipuverify._jobs.probe.judging.questions import (
     FORMAT_OF,
     FUNCTION_ERROR,
     Answer,
-    Evidence,
+    Observations,
     Question,
 )
 
@@ -71,8 +71,8 @@ def _gelu_erf(x: Array, format: Format) -> Exact:
     return _gelu(x, x * special.ndtr(x), format, 1.25e-5 * np.minimum(np.abs(x), _GELU_REACH))
 
 
-class Error(NamedTuple):
-    """In ULP."""
+class Ulps(NamedTuple):
+    """A function's error over all its inputs."""
 
     worst: float
     mean: float
@@ -89,22 +89,22 @@ class Function(NamedTuple):
 
     title: str
     exact: Callable[[Array, Format], Exact] | None
-    half: Error
+    half: Ulps
     float_worst: float
 
 
 _FUNCTIONS = {
-    "exp": Function("exp", partial(_plain, np.exp), Error(0.5, 0.18), 3),
-    "swish": Function("sigmoid, as x sigmoid(x)", _swish, Error(1.38, 0.2), 4),
-    "tanh": Function("tanh", partial(_plain, np.tanh), Error(0.5, 0.074), 3),
-    "gelu_tanh": Function("GELU, tanh form", _gelu_tanh, Error(6.64, 0.47), 3),
-    "gelu_erf": Function("GELU, erf form", _gelu_erf, Error(1.45, 0.18), 3),
-    "sqrt": Function("sqrt", partial(_plain, lambda x: np.sqrt(np.abs(x))), Error(0.5, 0.25), 0.5),
-    "division": Function("division", None, Error(0.5, 0.25), 0.5),
+    "exp": Function("exp", partial(_plain, np.exp), Ulps(0.5, 0.18), 3),
+    "swish": Function("sigmoid, as x sigmoid(x)", _swish, Ulps(1.38, 0.2), 4),
+    "tanh": Function("tanh", partial(_plain, np.tanh), Ulps(0.5, 0.074), 3),
+    "gelu_tanh": Function("GELU, tanh form", _gelu_tanh, Ulps(6.64, 0.47), 3),
+    "gelu_erf": Function("GELU, erf form", _gelu_erf, Ulps(1.45, 0.18), 3),
+    "sqrt": Function("sqrt", partial(_plain, lambda x: np.sqrt(np.abs(x))), Ulps(0.5, 0.25), 0.5),
+    "division": Function("division", None, Ulps(0.5, 0.25), 0.5),
 }
 # No limit widens the budget of a root or a quotient. It has room for either neighbour if the nearer
 # is usual, and for a float32 quotient that is a product with the rounded reciprocal.
-_ONE_ROUNDING, _TWO_ROUNDINGS = Error(1.0, 0.33), Error(1.5, 0.45)
+_ONE_ROUNDING, _TWO_ROUNDINGS = Ulps(1.0, 0.33), Ulps(1.5, 0.45)
 _MOST_ALLOWED = {
     ("sqrt", "float16"): _ONE_ROUNDING,
     ("sqrt", "float32"): _ONE_ROUNDING,
@@ -122,8 +122,8 @@ def questions() -> Iterator[Question]:
             yield Question(f"{dtype} {function.title}", assumed, partial(_error, name, dtype), knob)
 
 
-def _error(name: str, dtype: Dtype, evidence: Evidence) -> Answer:
-    seen, format, function = evidence[f"{dtype} functions"], FORMAT_OF[dtype], _FUNCTIONS[name]
+def _error(name: str, dtype: Dtype, observations: Observations) -> Answer:
+    seen, format, function = observations[f"{dtype} functions"], FORMAT_OF[dtype], _FUNCTIONS[name]
     formula = function.exact or partial(_plain, lambda x: seen["numerator"] / x)
     exact = formula(seen["x"], format)
     in_range = np.abs(exact.value) <= format.largest
@@ -131,7 +131,7 @@ def _error(name: str, dtype: Dtype, evidence: Evidence) -> Answer:
         return Answer("not finite where it should be", beyond=True)
     distance = np.abs(seen[name] - exact.value)
     ulps = (distance / format.ulp(exact.size))[in_range]
-    error = Error(float(ulps.max()), float(ulps.mean()))
+    error = Ulps(float(ulps.max()), float(ulps.mean()))
     if dtype == "float16":
         same = all(map(_close, error, function.half))
     else:

@@ -10,7 +10,7 @@ import numpy as np
 from ipuverify._budget import Limits
 from ipuverify._budget.formats import FLOAT, HALF, Array
 from ipuverify._jobs.probe.experiments import Dtype, experiments
-from ipuverify._jobs.probe.results import Gap, Results
+from ipuverify._jobs.probe.results import Omission, ProbeResults
 
 FORMAT_OF = {"float16": HALF, "float32": FLOAT}
 _FP8_CHIP = "ipu21"
@@ -70,8 +70,8 @@ class Untold(Exception):
         self.agreement = agreement
 
 
-class Evidence:
-    def __init__(self, results: Results) -> None:
+class Observations:
+    def __init__(self, results: ProbeResults) -> None:
         self._results = results
 
     def __getitem__(self, name: str) -> dict[str, Array]:
@@ -81,10 +81,10 @@ class Evidence:
             return {
                 key: x.astype(np.float64) for key, x in {**experiment.inputs, **outputs}.items()
             }
-        gap, chip = self._results.gaps.get(name), self._results.subject.chip
-        if experiment.builder == "fp8" and gap is Gap.REFUSED and chip != _FP8_CHIP:
+        why, chip = self._results.omissions.get(name), self._results.subject.chip
+        if experiment.builder == "fp8" and why is Omission.REFUSED and chip != _FP8_CHIP:
             raise Untold("this chip has no fp8", Agreement.ABSENT)
-        raise Untold(gap or "not measured on these inputs")
+        raise Untold(why or "not measured on these inputs")
 
 
 class Question(NamedTuple):
@@ -92,7 +92,7 @@ class Question(NamedTuple):
 
     topic: str
     assumed: str
-    read: Callable[[Evidence], Answer]
+    read: Callable[[Observations], Answer]
     knob: Knob | None = None
 
 

@@ -13,7 +13,7 @@ from ipuverify._jobs.probe.judging.questions import (
     FORMAT_OF,
     ROUNDOFF_BIAS,
     Answer,
-    Evidence,
+    Observations,
     Question,
     Untold,
     merged,
@@ -75,10 +75,10 @@ def _mode_of(exact: Array, got: Array, format: Format) -> Answer:
     return Answer(f"no known mode, up to {worst:.2g} ULP off", beyond=True)
 
 
-def _mode(dtype: Dtype, evidence: Evidence) -> Answer:
-    ops = _ops(evidence[f"{dtype} rounding"])
+def _mode(dtype: Dtype, observations: Observations) -> Answer:
+    ops = _ops(observations[f"{dtype} rounding"])
     if dtype == "float16":
-        seen = evidence["float16 matmul rounding"]
+        seen = observations["float16 matmul rounding"]
         ops["matmul"] = seen["a"] @ seen["b"], seen["y"]
     return merged({op: _mode_of(*pair, FORMAT_OF[dtype]) for op, pair in ops.items()})
 
@@ -93,8 +93,8 @@ def _overflow_of(exact: Array, got: Array, format: Format) -> Answer:
     return Answer(f"gives {got.flat[0]:g}", beyond=True)
 
 
-def _overflow(dtype: Dtype, evidence: Evidence) -> Answer:
-    ops = _ops(evidence[f"{dtype} overflow"])
+def _overflow(dtype: Dtype, observations: Observations) -> Answer:
+    ops = _ops(observations[f"{dtype} overflow"])
     return merged({op: _overflow_of(*pair, FORMAT_OF[dtype]) for op, pair in ops.items()})
 
 
@@ -106,8 +106,8 @@ def _subnormals_of(exact: Array, got: Array, format: Format) -> Answer:
     return Answer("neither kept nor flushed", beyond=True)
 
 
-def _subnormals(experiment: str, dtype: Dtype, evidence: Evidence) -> Answer:
-    ops = _ops(evidence[experiment])
+def _subnormals(experiment: str, dtype: Dtype, observations: Observations) -> Answer:
+    ops = _ops(observations[experiment])
     # Only these ops have a subnormal to deal with in the experiment.
     wanted = ["product", "cast"] if experiment.endswith("results") else ["product"]
     return merged({op: _subnormals_of(*ops[op], FORMAT_OF[dtype]) for op in wanted if op in ops})
@@ -133,13 +133,13 @@ def _noise_of(exact: Array, got: Array) -> Answer:
     return Answer(_UNBIASED)
 
 
-def _stochastic(evidence: Evidence) -> Answer:
-    ops = _ops(evidence["stochastic rounding"])
+def _stochastic(observations: Observations) -> Answer:
+    ops = _ops(observations["stochastic rounding"])
     return merged({op: _noise_of(*pair) for op, pair in ops.items()})
 
 
-def _shared(output: str, evidence: Evidence) -> Answer:
-    first, second = evidence["replica noise"][output][0]
+def _shared(output: str, observations: Observations) -> Answer:
+    first, second = observations["replica noise"][output][0]
     if not np.isfinite([first, second]).all():
         raise Untold("the results are not numbers")
     if (first == first[0]).all() and (second == second[0]).all():
@@ -147,26 +147,30 @@ def _shared(output: str, evidence: Evidence) -> Answer:
     return Answer("shared" if (first == second).all() else _OWN_NOISE)
 
 
-def _fp8_between(name: str, evidence: Evidence, low: float, high: float) -> tuple[Array, Array]:
-    seen = evidence["fp8 casts"]
+def _fp8_between(
+    name: str, observations: Observations, low: float, high: float
+) -> tuple[Array, Array]:
+    seen = observations["fp8 casts"]
     chosen = (low <= np.abs(seen["x"])) & (np.abs(seen["x"]) <= high)
     return seen["x"][chosen], seen[name][chosen]
 
 
-def _fp8_mode(name: str, evidence: Evidence) -> Answer:
+def _fp8_mode(name: str, observations: Observations) -> Answer:
     format = _FP8[name]
-    return _mode_of(*_fp8_between(name, evidence, format.smallest_normal, format.largest), format)
+    return _mode_of(
+        *_fp8_between(name, observations, format.smallest_normal, format.largest), format
+    )
 
 
-def _fp8_overflow(name: str, evidence: Evidence) -> Answer:
+def _fp8_overflow(name: str, observations: Observations) -> Answer:
     """Up to half a step past the largest number, a cast may still round down to it."""
     format = _FP8[name]
     past = format.largest + float(format.ulp(np.asarray(format.largest))) / 2
-    return _overflow_of(*_fp8_between(name, evidence, past, np.inf), format)
+    return _overflow_of(*_fp8_between(name, observations, past, np.inf), format)
 
 
-def _fp8_subnormals(name: str, evidence: Evidence) -> Answer:
+def _fp8_subnormals(name: str, observations: Observations) -> Answer:
     format = _FP8[name]
-    exact, got = _fp8_between(name, evidence, format.tiny, format.smallest_normal - format.tiny)
+    exact, got = _fp8_between(name, observations, format.tiny, format.smallest_normal - format.tiny)
     stored = format.nearest(exact) == exact
     return _subnormals_of(exact[stored], got[stored], format)

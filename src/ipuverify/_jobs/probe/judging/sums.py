@@ -23,7 +23,7 @@ from ipuverify._jobs.probe.experiments import (
 from ipuverify._jobs.probe.judging.questions import (
     PASS_ROUNDINGS,
     Answer,
-    Evidence,
+    Observations,
     Question,
     Untold,
 )
@@ -69,25 +69,25 @@ def _accumulator(exact: Array, fewest: int) -> Answer:
     return Answer(_NAMED_WIDTHS.get(bits, f"{bits} bits"), beyond=bits < fewest)
 
 
-def _matmul(dtype: Dtype, evidence: Evidence) -> Answer:
-    seen = evidence[f"{dtype} matmul accumulator"]
+def _matmul(dtype: Dtype, observations: Observations) -> Answer:
+    seen = observations[f"{dtype} matmul accumulator"]
     return _accumulator((seen["y"] == seen["a"] @ seen["b"]).all(-1), FLOAT.digits)
 
 
-def _reduction(dtype: Dtype, op: str, evidence: Evidence) -> Answer:
-    seen = evidence[f"{dtype} reductions"]
+def _reduction(dtype: Dtype, op: str, observations: Observations) -> Answer:
+    seen = observations[f"{dtype} reductions"]
     return _accumulator(seen[op] == getattr(np, op)(seen["x"], -1), FLOAT.digits)
 
 
-def _operand_width(evidence: Evidence) -> Answer:
-    seen = evidence["float32 matmul operands"]
+def _operand_width(observations: Observations) -> Answer:
+    seen = observations["float32 matmul operands"]
     left, right = (seen["y"] == seen["a"] @ seen["b"])[:, 0]
     kept = left.all(1)[: FLOAT.digits] & right.all(0)
     return Answer(_WHOLE) if kept.all() else Answer(f"cut to {kept.argmin()} bits", beyond=True)
 
 
-def _large_mean(evidence: Evidence) -> Answer:
-    seen = evidence["float16 mean of a large sum"]
+def _large_mean(observations: Observations) -> Answer:
+    seen = observations["float16 mean of a large sum"]
     got = seen["mean"]
     if (got == seen["x"].mean(-1)).all():
         return Answer("right")
@@ -96,9 +96,9 @@ def _large_mean(evidence: Evidence) -> Answer:
     return Answer(f"gives {got.flat[0]:g}", beyond=True)
 
 
-def _norm(row: int, evidence: Evidence) -> Answer:
+def _norm(row: int, observations: Observations) -> Answer:
     """Element 1 shows the mean in the first row, and the variance in the second."""
-    seen = evidence["layer norm"]
+    seen = observations["layer norm"]
     x, got = seen["x"][0, 0, row], seen["y"][0, 0, row, 1]
     exact = (x[1] - x.mean()) / np.sqrt(x.var() + NORM_EPS)
     if abs(got / exact - 1) <= _NORM_ERROR:
@@ -110,9 +110,9 @@ def _every(products: int) -> str:
     return "round every product" if products == 1 else f"round every {products} products"
 
 
-def _half_partials(shape: tuple[int, int, int], evidence: Evidence) -> Answer:
+def _half_partials(shape: tuple[int, int, int], observations: Observations) -> Answer:
     _, length, columns = shape
-    got = evidence[partials_name(shape)]["y"].reshape(-1, columns)[: length - 2]
+    got = observations[partials_name(shape)]["y"].reshape(-1, columns)[: length - 2]
     if not (np.abs(got) <= HALF.ulp(np.asarray(BRACKETED[0]))).all():
         return Answer("even an easy sum is wrong", beyond=True)
     # Row i loses its small term if the sum is stored after i + 2 products.
@@ -127,8 +127,8 @@ def _half_partials(shape: tuple[int, int, int], evidence: Evidence) -> Answer:
     return Answer(f"round at {len(stored)} of {len(got)} places", needs=needs)
 
 
-def _collective_width(evidence: Evidence) -> Answer:
-    got = evidence["collective"]["y"].reshape(-1, len(GAPS))
+def _collective_width(observations: Observations) -> Answer:
+    got = observations["collective"]["y"].reshape(-1, len(GAPS))
     return _accumulator(got == (MEMBERS - 2) * SMALL, HALF.digits)
 
 
@@ -148,9 +148,9 @@ def _orders() -> dict[tuple[int, ...], tuple[str, str]]:
     return orders
 
 
-def _collective_order(evidence: Evidence) -> Answer:
+def _collective_order(observations: Observations) -> Answer:
     """From the widest gap, in every fragment of the vector and on every member."""
-    got = evidence["collective"]["y"].reshape(len(PAIRS), -1, len(GAPS))[..., -1]
+    got = observations["collective"]["y"].reshape(len(PAIRS), -1, len(GAPS))[..., -1]
     found = {_orders().get(tuple(survivors)) for survivors in (got / SMALL[-1]).T}
     known = sorted(order for order in found if order is not None)
     if len(known) < len(found):
@@ -160,8 +160,8 @@ def _collective_order(evidence: Evidence) -> Answer:
     return Answer(f"{kinds}: {which}", same=kinds == _CHAIN)
 
 
-def _bits(rounding: str, evidence: Evidence) -> Answer:
-    members = evidence[f"collective bits, {rounding}"]["y"][0]
+def _bits(rounding: str, observations: Observations) -> Answer:
+    members = observations[f"collective bits, {rounding}"]["y"][0]
     if not np.isfinite(members).all():
         raise Untold("the results are not numbers")
     unequal = (members != members[0]).any(0)
