@@ -72,7 +72,8 @@ def examine(names: Sequence[str] | None, open_target: Callable[[str], Target]) -
             print(error, flush=True)
             standings.add(lacking)
         else:
-            standings |= _examine(name, target) - {Standing.LEFT_OUT} or {lacking}
+            tried = _examine(name, target) - {Standing.LEFT_OUT}
+            standings.update(tried or [lacking])
     return exit_status(standings)
 
 

@@ -24,6 +24,11 @@ class Identity(NamedTuple):
     ipus: int | None = None
     host: str | None = None
 
+    def __str__(self) -> str:
+        named = {"chip": self.chip, **self.versions}
+        details = ", ".join(f"{name} {value}" for name, value in named.items() if value)
+        return f"{self.engine} ({details})"
+
 
 class Target(abc.ABC):
     arithmetic = "ipu"
@@ -40,10 +45,7 @@ class Target(abc.ABC):
 
     def introduce(self) -> str:
         """What runs, as a line for the terminal."""
-        about = self.describe()
-        named = {"chip": about.chip, **about.versions}
-        details = ", ".join(f"{name} {value}" for name, value in named.items() if value)
-        return f"{about.engine} ({details})"
+        return str(self.describe())
 
     def fits(self, replicas: int) -> bool:
         return True

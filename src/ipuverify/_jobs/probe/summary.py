@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ipuverify._jobs.probe.calibration import Calibrated
 from ipuverify._jobs.probe.judging import Agreement, Reading, rounding, rows_target
 from ipuverify._jobs.probe.results import ProbeResults, Subject
+from ipuverify._targets.base import Identity
 from ipuverify._words import count, table
 
 _MARKS = {Agreement.DIFFERS: "differs", Agreement.WORSE: "FINDING"}
@@ -41,9 +42,8 @@ def summary(
 
 def _heading(results: ProbeResults) -> Iterator[str]:
     subject = results.subject
-    named = {"chip": subject.chip, **subject.versions}
-    details = ", ".join(f"{name} {value}" for name, value in named.items() if value)
-    yield f"{subject.target}: {subject.engine} ({details}), probed on {results.date}"
+    identity = Identity(subject.engine, subject.emulated, subject.versions, subject.chip)
+    yield f"{subject.target}: {identity}, probed on {results.date}"
     if subject.emulated:
         yield "This result is emulated. It says nothing of IPUs, and calibrates no hardware row."
     yield ""
