@@ -83,8 +83,8 @@ def test_a_failure_that_its_test_expects_fails_nothing(calls):
         f"{calls.CALLS}\ndef test_it():\n"
         "    with pytest.raises(AssertionError): assert_matches(toy.X, toy.scale, toy.X)\n"
     )
-    assert calls.run("--emulate").status == 0
-    assert [case["status"] for case in calls.entries("case")] == ["pass", "known"]
+    status, told = calls.run("--emulate")
+    assert (status, "waived: test_it-own-float16-unknown: 1 known" in told) == (0, True)
 
 
 def test_what_python_38_saved_is_judged_and_recorded(project, python38):
@@ -121,3 +121,24 @@ def test_a_call_of_locate_is_a_case_whatever_its_test_makes_of_it(project, how, 
     (case,) = project.entries("case")
     assert (case["id"].startswith(ROW), case["status"]) == (True, found)
     assert ("toy_graph.py:" in (case["message"] or "")) == (how == "wrong")
+
+
+def test_a_failure_in_another_thread_or_in_a_teardown_counts(calls):
+    calls.write(
+        "import concurrent.futures, pytest, toy, ipuverify\n"
+        "@pytest.fixture\n"
+        "def after():\n"
+        "    yield\n"
+        "    with concurrent.futures.ThreadPoolExecutor() as pool:\n"
+        "        pool.submit(ipuverify.assert_matches, toy.X, toy.scale, toy.X)\n"
+        "def test_it(after): pass\n"
+    )
+    assert calls.run().status == 1
+    assert [case["status"] for case in calls.entries("case")] == ["fail"]
+
+
+def test_a_waiver_hides_no_other_assertion(calls):
+    calls.write(f"{calls.CALLS}    assert 1 == 2\n")
+    calls.write('[[waiver]]\ncase = "*"\nreason = "t12"\nexpires = 2999-01-01', "w.toml")
+    calls.behave("wrong")
+    assert calls.run("--emulate", "--waivers=w.toml").status == 1

@@ -143,3 +143,42 @@ def test_a_pinned_shape_that_rounds_more_is_worse_whatever_the_seed(project):
     assert project.run("--seed=5").status == 0
     status, told = project.ipuverify("report", "run", "--baseline=first")
     assert (status, f"worse: {HALF}" in told) == (1, True)
+
+
+def test_a_pinned_shape_without_a_verdict_does_not_hide_behind_its_row(project):
+    pinned = project.ROWS.replace("test_toy(verify)", "test_pinned(verify, monkeypatch)")
+    pinned = pinned.replace("    verify(", "    monkeypatch.setenv('TOY', 'overflow')\n    verify(")
+    project.write(project.ROWS + project.ROWS.replace("test_toy", "test_more") + pinned)
+    status, told = project.run()
+    assert (status, f"no verdict: test_toy.py::test_pinned[{HALF}]" in told) == (5, True)
+
+
+def test_a_run_that_a_test_ends_early_is_not_verified(project):
+    project.write(f"{project.ROWS}\ndef test_stop(): pytest.exit('no IPUs', 0)")
+    assert project.run().status == 5
+    assert project.ipuverify("accept", "run").status == 2
+
+
+def test_tests_that_cannot_run_are_named(project):
+    project.write(
+        project.ROWS
+        + project.ROWS.replace("def test_toy", "@pytest.mark.rows(target='ipu_hw')\ndef test_hw")
+    )
+    project.write("import pytest\npytest.importorskip('absent')", "test_skipped.py")
+    status, told = project.run("test_skipped.py")
+    assert status == 0
+    assert "left out: test_toy.py::test_hw" in told and "left out: test_skipped.py" in told
+
+
+def test_a_waiver_may_name_a_pinned_case_by_its_id(project):
+    project.behave("wrong")
+    assert project.run(waive(project, f"{HALF}-width=64-normal-seed=0")).status == 0
+
+
+@pytest.mark.parametrize(("line", "status"), [("raise SystemExit(0)", 3), ("import absent", 2)])
+def test_a_replay_whose_layer_does_not_load_gets_one_line(project, line, status):
+    project.behave("wrong")
+    project.run()
+    project.write(line)
+    result = project.ipuverify("replay", *project.folder.glob("run/failures/*"))
+    assert (result.status, result.text.count("\n")) == (status, 1)

@@ -134,3 +134,8 @@ def test_weights_read_as_the_module_that_they_came_from():
 def test_a_module_too_large_is_never_built(check):
     with pytest.raises(UsageError, match=r"own needs about .* GB"):
         check(lambda hidden: nn.Linear(hidden, hidden), linear, {"tokens": 3, "hidden": 10**6})
+
+
+def test_an_output_that_the_module_lacks_is_named(check):
+    with pytest.raises(UsageError, match="returns nothing for cache"):
+        check(lambda: nn.Linear(4, 4), linear, {"tokens": 3, "hidden": 4}, outputs=["y", "cache"])

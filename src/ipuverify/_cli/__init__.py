@@ -49,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, DeviceError, Unsupported, OSError, MemoryError, KeyboardInterrupt) as error:
         print(f"ipuverify: {_words(error)}", file=sys.stderr)
         return exit_status([standing_of_error(error)])
+    except SystemExit as stop:  # from a builder or a reference
+        print(f"ipuverify: sys.exit({stop.code!r}) cut the run short", file=sys.stderr)
+        return exit_status([standing_of_error(stop)])
 
 
 def _words(error: BaseException) -> str:

@@ -34,7 +34,10 @@ def save(op: str, actual: Any, *inputs: Any, weights: Any = None, **options: Any
     arrays = {f"result/{index}": each for index, each in enumerate(results)}
     arrays.update((f"input/{index}", each) for index, each in enumerate(inputs))
     arrays.update((f"weight/{name}", each) for name, each in dict(named).items())
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or op
+    buffers = weights.named_buffers() if hasattr(weights, "named_buffers") else ()
+    arrays.update((f"buffer/{name}", each) for name, each in buffers)
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    test = test or os.path.basename(sys.argv[0])
     emulator = sys.modules.get("ipuverify._device.emulator")
     emulated = emulator is not None and emulator.runs_so_far() > 0
     about = {"op": op, "test": test, "emulated": emulated, "options": options}
@@ -43,8 +46,17 @@ def save(op: str, actual: Any, *inputs: Any, weights: Any = None, **options: Any
     folder = os.environ.get("IPUVERIFY_SAVED") or "ipuverify-saved"
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, f"{stem}-{_calls[stem]}.safetensors")
-    _write(path, arrays, {"ipuverify_saved": str(FORMAT), "about": json.dumps(about)})
+    _write(
+        path, arrays, {"ipuverify_saved": str(FORMAT), "about": json.dumps(about, default=_plain)}
+    )
     return path
+
+
+def _plain(option: Any) -> Any:
+    """A number of numpy's, or the name of a dtype."""
+    if hasattr(option, "__index__") and not isinstance(option, type):
+        return int(option)
+    return getattr(option, "__name__", str(option)).rpartition(".")[2]
 
 
 def _write(path: str, arrays: dict[str, Any], metadata: dict[str, str]) -> None:

@@ -17,6 +17,8 @@ _INPUT_COPIES = 5  # on each replica that has it
 # Then bytes for each element of what the reference makes:
 _MADE = 15  # a value, a variance and samples
 _JUDGED = 70  # the working space for its outputs, and for its largest tensor
+# This many elements on all replicas together take well under 1 GB.
+_FEW_ELEMENTS = 2**25
 
 
 class _Sizes(Interceptor):
@@ -62,4 +64,6 @@ def is_small(operands: Mapping[str, Operand], mesh: Mesh) -> bool:
     """Whether a case is not worth an estimate."""
     shapes = [operand.shape for operand in operands.values()]
     longest = max((size for shape in shapes for size in shape), default=0)
-    return longest <= LONG and sum(map(math.prod, shapes)) * math.prod(mesh.values()) < 2**25
+    return (
+        longest <= LONG and sum(map(math.prod, shapes)) * math.prod(mesh.values()) < _FEW_ELEMENTS
+    )

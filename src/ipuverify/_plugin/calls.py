@@ -65,7 +65,7 @@ class Calls:
             yield
         except AssertionError:
             # `locate` raises nothing itself, so this is how a test takes its waived answer.
-            if not (log.cases and log.cases[-1].reason):
+            if not log.answer_waived:
                 raise
         for case in log.cases:
             if case.reason:
@@ -77,23 +77,24 @@ class Calls:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         log = item.stash.get(_LOG, None)
-        ends_test = call.when == "call" or not report.passed
+        is_due = call.when != "setup" or not report.passed
         misuse = call.excinfo is not None and call.excinfo.errisinstance(UsageError)
-        if log is None or not ends_test or not (log.entries or misuse):
+        if log is None or not is_due or not (log.entries or misuse):
             return report
         for case in log.raised:
             if report.failed:
                 case.rerun = self._rerun(item)
             else:
-                case.reason = "its test expects this"
+                case.reason = "its test expects this, or caught it"
                 case.status = CaseStatus.KNOWN if case.status == CaseStatus.FAIL else case.status
         raised = report.failed and call.excinfo is not None and call.excinfo.errisinstance(Mismatch)
         unjudged = raised and bool(log.raised) and log.raised[-1].status in NO_VERDICT
         if report.failed and call.excinfo and (raised or misuse):
             report.longrepr = str(call.excinfo.value)
         # A test with rows has its own delivery, whose last entry stays last.
-        rows = Delivery.of(report) or Delivery(log.test, [], no_verdict=unjudged, misuse=misuse)
-        replace(rows, entries=[*log.entries, *rows.entries]).attach(report)
+        rows = Delivery.of(report) or Delivery(log.test, [])
+        entries = [*log.entries, *rows.entries]
+        replace(rows, entries=entries, no_verdict=unjudged, misuse=misuse).attach(report)
         log.entries, log.raised = [], []
         return report
 

@@ -33,6 +33,7 @@ class Collected:
     tests: list[str]
     frontends: dict[str, list[str]]
     vanished: list[str]
+    without_a_row: list[str]
 
 
 def is_recorded(config: pytest.Config) -> bool:
@@ -75,6 +76,7 @@ class Planning:
         self._worker = getattr(config, "workerinput", {})
         self._channels: dict[WorkerController, Channel] = {}
         self._shared_run: str | None = None
+        self._without_a_row: list[str] = []
         self._started = time.monotonic() - self._worker.get("ipuverify_elapsed", 0)
         run = {"started": self._started, "shared_run": self._worker.get("testrunuid")}
         config.option.ipuverify_configured = configured_in(config) | {"run": run}
@@ -87,7 +89,10 @@ class Planning:
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_collection_modifyitems")
     def pytest_drop_tests_without_a_row(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if row_of(item) or not is_ours(item)]
+        """A user's are named. The built-in suites have tests for one target alone."""
+        dropped = {item: None for item in items if is_ours(item) and not row_of(item)}
+        self._without_a_row = [name_of(item) for item in dropped if not is_built_in(item)]
+        items[:] = [item for item in items if item not in dropped]
 
     @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
     def pytest_shuffle_rows(self, items: list[pytest.Item]) -> None:
@@ -132,7 +137,9 @@ class Planning:
                 frontends[row.target].append(row.frontend)
         every = is_recorded(self._config)
         tests = [name_of(item) for item in items if every or is_ours(item)]
-        return Collected(tests, frontends, self._config.stash.get(VANISHED, []))
+        return Collected(
+            tests, frontends, self._config.stash.get(VANISHED, []), self._without_a_row
+        )
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:

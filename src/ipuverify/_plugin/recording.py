@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ipuverify._errors import DeviceError, UsageError
+from ipuverify._errors import DeviceError, ExitStatus, UsageError
 from ipuverify._jobs.ending import orderly_end
 from ipuverify._spec.names import SDK_TARGETS
 from ipuverify._targets import needs_worker
@@ -29,12 +29,23 @@ class Recording:
         self._sdk_seen = self._interrupted = self._uncollected = False
         # Whether a test failed of which the record knows nothing.
         self._others_failed = False
+        self._skipped_files: list[pytest.CollectReport] = []
+        self._tests_run = 0
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._uncollected |= report.failed
+        if report.skipped:
+            self._skipped_files.append(report)
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._tests_run += 1
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """pytest also calls this with subclasses, for errors in collection and for `-x`."""
+        self._interrupted |= excinfo.type is KeyboardInterrupt
 
     def begin(self, collected: Collected, local: bool) -> None:
         """Another machine's SDK cannot be seen from here. If it has none, its cases are lost."""
@@ -81,7 +92,7 @@ class Recording:
             terminal.write_line(line)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when != "call" and report.passed:
+        if report.when != "call" and report.passed and not hasattr(report, "ipuverify"):
             return
         if self._record is None and not hasattr(report, "ipuverify"):
             self._others_failed |= report.failed
@@ -92,14 +103,17 @@ class Recording:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._record is None:
-            # Under xdist, pytest calls an error in collection a failed test.
-            if self._uncollected and self._config.option.ipuverify_suites:
-                session.exitstatus = pytest.ExitCode.INTERRUPTED
+            # pytest has one status for both, and under xdist calls the second a failed test.
+            if self._config.option.ipuverify_suites and (self._interrupted or self._uncollected):
+                session.exitstatus = (
+                    ExitStatus.INTERRUPTED if self._interrupted else ExitStatus.USAGE
+                )
             return
         ran = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
         stopped = session.shouldstop or session.shouldfail or exitstatus not in ran
         session.exitstatus = self._record.finish(
-            complete=not stopped,
+            self._skipped_files,
+            complete=not stopped and self._tests_run >= session.testscollected,
             interrupted=self._interrupted,
             misused=self._uncollected or (exitstatus not in ran and not session.testsfailed),
             others_failed=self._others_failed,

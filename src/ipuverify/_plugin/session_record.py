@@ -13,6 +13,8 @@ from ipuverify._record.writer import new_folder, start_now
 from ipuverify._report.recorder import Recorder
 from ipuverify._spec.names import row_id
 
+_NO_ROW = "it has no row on the selected targets"
+
 
 class SessionRecord:
     def __init__(self, config: pytest.Config, collected: Collected, *, selection: bool) -> None:
@@ -35,6 +37,10 @@ class SessionRecord:
         self._recorder.add(
             Plan(tests=collected.tests),
             *(TestEntry(test=name, outcome=Ending.VANISHED) for name in collected.vanished),
+            *(
+                TestEntry(test=name, outcome=Ending.SKIPPED, message=_NO_ROW)
+                for name in collected.without_a_row
+            ),
         )
         self._summary: list[str] = []
 
@@ -62,10 +68,18 @@ class SessionRecord:
             no_verdict=delivery.no_verdict,
             misuse=delivery.misuse,
         )
-        self._recorder.add(*delivery.entries, test)
+        self._recorder.add(*delivery.entries)
+        if report.when == "call" or not report.passed:
+            self._recorder.add(test)
 
     def finish(
-        self, *, complete: bool, interrupted: bool, misused: bool, others_failed: bool
+        self,
+        skipped_files: list[pytest.CollectReport],
+        *,
+        complete: bool,
+        interrupted: bool,
+        misused: bool,
+        others_failed: bool,
     ) -> ExitStatus:
         recorder, run = self._recorder, self._recorder.run
         if recorder.closed:  # The disk is full, and that has been said.
@@ -74,10 +88,15 @@ class SessionRecord:
             Standing.INTERRUPTED: interrupted,
             Standing.MISUSED: misused,
             Standing.FAILED: others_failed,
+            Standing.NO_VERDICT: not complete,
         }
         unused = self._tolerances.unused({key.op for key in run.rows}) if self._tolerances else ()
         whole = complete and not (run.start.selection or run.out_of_time)
         try:
+            for file in skipped_files:
+                recorder.add(
+                    TestEntry(test=file.nodeid, outcome=Ending.SKIPPED, message=_message(file))
+                )
             recorder.warn(
                 *(f"the tolerance row for the op {op!r} applied to no case" for op in unused)
             )
@@ -97,7 +116,7 @@ def _is_expected(report: pytest.TestReport) -> bool:
     return hasattr(report, "wasxfail") and report.skipped
 
 
-def _message(report: pytest.TestReport) -> str | None:
+def _message(report: pytest.TestReport | pytest.CollectReport) -> str | None:
     if hasattr(report, "wasxfail"):
         return report.wasxfail
     if isinstance(report.longrepr, tuple):

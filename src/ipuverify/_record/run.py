@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ipuverify._record.entries import (
     FAILING,
+    NO_VERDICT,
     CaseEntry,
     CaseStatus,
     Digest,
@@ -32,6 +33,7 @@ from ipuverify._record.reader import read_entries
 from ipuverify._record.rows import Machine, RowKey, RowResult
 from ipuverify._record.samples import level
 from ipuverify._record.status import Standing, standing_of_case
+from ipuverify._spec.names import OWN_FRONTEND
 from ipuverify._words import count, first_line
 
 
@@ -95,6 +97,7 @@ class Run:
         self.parts: list[CaseEntry] = []
         self._unusual: list[tuple[RowKey, CaseEntry]] = []
         self._rows_of_parts: set[RowKey] = set()
+        self._tests_that_passed_a_case: set[str] = set()
         self._machines: dict[str, Machine] = {}
 
     @classmethod
@@ -146,7 +149,9 @@ class Run:
             place = case.replicas, case.stride, case.group_size, case.shard_over
             errors = figures.used, figures.rel_rms, figures.reduction
             self.points.append(Point(key, failed, *place, *errors))
-        if case.status != CaseStatus.PASS:
+        if case.status == CaseStatus.PASS:
+            self._tests_that_passed_a_case.add(case.test)
+        else:
             replay = case.replay and str(folder / case.replay)
             self._unusual.append((key, replace(case, replay=replay)))
         if case.part:
@@ -224,10 +229,13 @@ class Run:
             reasons.setdefault(key, "; ".join(words))
         for key, row in sorted(self.rows.items()):
             # A row that pins a known finding has its verdict, which is that it still fails.
-            pinned = row.standing == Standing.EXCUSED and not row.waived
+            pinned = (
+                row.standing == Standing.EXCUSED and not row.waived and key.frontend != OWN_FRONTEND
+            )
             if key not in self._rows_of_parts and not pinned:
                 why = f"{row.tally}: {reasons[key]}" if reasons.get(key) else row.tally
                 yield Gap(key.name, row.standing, why)
+        yield from self._tests_without_a_verdict()
         for _, case in self.cases(CaseStatus.REFUSED):
             why = f"refused by the compiler: {first_line(case.message or '')}"
             yield Gap(case.id, Standing.LEFT_OUT, why)
@@ -238,6 +246,17 @@ class Run:
                 yield Gap(test.test, Standing.NO_VERDICT, first_line(test.message or ""))
         for test in self.skipped_tests():
             yield Gap(test.test, Standing.LEFT_OUT, first_line(test.message or ""))
+
+    def _tests_without_a_verdict(self) -> Iterator[Gap]:
+        """A pinned shape must not hide behind the generated cases of its row."""
+        told = self._tests_that_passed_a_case | {
+            test.test for test in self.tests if test.no_verdict
+        }
+        for key, case in self.cases(*NO_VERDICT):
+            hidden = self.rows[key].standing == Standing.VERIFIED and not case.part
+            if hidden and not case.reason and case.test not in told:
+                told.add(case.test)
+                yield Gap(case.test, Standing.NO_VERDICT, first_line(case.message or ""))
 
     def _standing_of_part(self, case: CaseEntry) -> Standing:
         # A checkpoint that overflows will give wrong tokens, whatever the graph.

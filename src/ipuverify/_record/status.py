@@ -23,6 +23,8 @@ class Standing(Enum):
     INTERRUPTED = auto()
 
 
+# More than this share of a row's cases is most of them.
+_MOST = 0.5
 # The gravest first.
 _STATUSES = {
     Standing.INTERRUPTED: ExitStatus.INTERRUPTED,
@@ -53,10 +55,10 @@ def standing_of_row(counts: Mapping[CaseStatus, int], *, excused: int, misuses: 
     tried = cases(*CaseStatus) - cases(CaseStatus.SKIPPED, CaseStatus.REFUSED)
     if not tried:
         return Standing.NO_VERDICT if cases(CaseStatus.REFUSED) else Standing.LEFT_OUT
-    if 2 * (cases(*NO_VERDICT) - excused) > tried:
+    if cases(*NO_VERDICT) - excused > _MOST * tried:
         return Standing.NO_VERDICT
     passed = cases(CaseStatus.PASS, CaseStatus.FIXED)
-    return Standing.VERIFIED if 2 * passed >= tried else Standing.EXCUSED
+    return Standing.VERIFIED if passed >= _MOST * tried else Standing.EXCUSED
 
 
 def standing_of_case(case: CaseEntry) -> Standing:
@@ -72,6 +74,7 @@ def standing_of_error(error: BaseException) -> Standing:
         Unavailable: Standing.NO_VERDICT,
         Unsupported: Standing.LEFT_OUT,
         DeviceError: Standing.LOST,
+        SystemExit: Standing.LOST,
         UsageError: Standing.MISUSED,
         OSError: Standing.MISUSED,
         MemoryError: Standing.MISUSED,

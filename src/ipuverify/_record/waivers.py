@@ -35,10 +35,10 @@ class Waiver:
             and any(fnmatchcase(sdk_version, self.sdk + rest) for rest in ("", "[.+-]*"))
         )
 
-    def matches(self, case: CaseEntry) -> bool:
+    def matches(self, *names: str) -> bool:
         # Test names hold brackets, so only * and ? are special.
         pattern = self.case.replace("[", "[[]")
-        return fnmatchcase(case.id, pattern) or fnmatchcase(case.test, pattern)
+        return any(fnmatchcase(name, pattern) for name in names)
 
 
 @dataclass
@@ -61,13 +61,20 @@ class Waivers:
         tables = tables if isinstance(tables, list) else [tables]
         return cls([_waiver(table, f"{path}, waiver {i}") for i, table in enumerate(tables, 1)])
 
-    def excuse(self, case: CaseEntry, sdk_version: str | None) -> None:
-        """If a waiver covers a case that failed or got no verdict, gives it the waiver's reason."""
+    def excuse(self, case: CaseEntry, sdk_version: str | None, *other_ids: str) -> None:
+        """If a waiver covers a case that failed or got no verdict, gives it the waiver's reason.
+
+        `other_ids` are those of the case as its test gave it, before it got further inputs.
+        """
         if case.status not in (CaseStatus.FAIL, *NO_VERDICT):
             return
         for waiver in self.waivers:
             current = waiver.expires >= self.today
-            if current and waiver.applies(case, sdk_version) and waiver.matches(case):
+            if (
+                current
+                and waiver.applies(case, sdk_version)
+                and waiver.matches(case.id, case.test, *other_ids)
+            ):
                 case.reason = f"{waiver.reason} (until {waiver.expires})"
                 if case.status == CaseStatus.FAIL:
                     case.status = CaseStatus.WAIVED
@@ -77,7 +84,7 @@ class Waivers:
         """Notes a case of the run, for `stale`."""
         for waiver in self.waivers:
             if waiver.applies(case, sdk_version):
-                self._matched[waiver][case.status] += waiver.matches(case)
+                self._matched[waiver][case.status] += waiver.matches(case.id, case.test)
 
     def stale(self, *, whole: bool) -> list[str]:
         """Warnings. Only a run of the `whole` suite shows that a pattern matches nothing."""

@@ -104,7 +104,10 @@ def _in_verdicts(before: RowResult, row: RowResult) -> tuple[ChangeKind, str] | 
         return ChangeKind.NEWLY_FAILING, "had no failure in the baseline"
     if row.waived and before.failures:
         return ChangeKind.SAME, "still failing, and now waived"
-    if row.waived and not before.waived:
+    newly_known = row.counts[CaseStatus.KNOWN] and not before.count(
+        CaseStatus.KNOWN, CaseStatus.FIXED
+    )
+    if (row.waived and not before.waived) or newly_known:
         return ChangeKind.NEWLY_WAIVED, f"passed in the baseline; now {row.tally}"
     if not row.judged:
         return ChangeKind.VANISHED, _unjudged(row)

@@ -19,6 +19,7 @@ from ipuverify._spec.modules import Inputs, ModuleReference, StateDict
 from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS
 from ipuverify._spec.operand import ROWS, Operand, token_rows
 from ipuverify._spec.placement import Split
+from ipuverify._words import first_line
 
 __all__ = ["ROWS", "Layer", "Operand", "Stage", "find_layer", "token_rows"]
 
@@ -178,7 +179,11 @@ def find_layer(name: str, source: str) -> Layer:
         if not path.is_file():
             raise UsageError(f"the layer {name!r} needs {source}; run from its project's folder")
         sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())]
-        runpy.run_path(source)
+        try:
+            runpy.run_path(source)
+        except Exception as error:  # The user's file may raise anything.
+            reason = first_line(f"{type(error).__name__}: {error}")
+            raise UsageError(f"{source}, which defines its layer, raised {reason}") from None
     if (name, source) not in _defined:
         raise UsageError(f"{source} defines no layer called {name!r}")
     return _defined[name, source]

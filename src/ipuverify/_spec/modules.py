@@ -85,12 +85,20 @@ class ModuleReference:
             return module(**inputs) if by_name else module(*inputs.values())
 
         result = torch.func.functional_call(_Calling(module), lent, (call,))
+        return self._named(result)
+
+    def _named(self, result: object) -> dict[str, object]:
+        """Every output, or one would go unjudged."""
         if isinstance(result, Mapping) and any(name in result for name in self.outputs):
-            return {name: result[name] for name in self.outputs if name in result}
-        several = list(result.values()) if isinstance(result, Mapping) else result
-        if not isinstance(several, tuple | list):
-            return result
-        return tuple(each for each in several if each is not None)[: len(self.outputs)]
+            found = {name: result[name] for name in self.outputs if result.get(name) is not None}
+        else:
+            several = list(result.values()) if isinstance(result, Mapping) else result
+            several = several if isinstance(several, tuple | list) else [several]
+            present = (each for each in several if each is not None)
+            found = dict(zip(self.outputs, present, strict=False))
+        if missing := [name for name in self.outputs if name not in found]:
+            raise UsageError(f"the module of {self.name} returns nothing for {', '.join(missing)}")
+        return found
 
     def _inputs(self, values: Mapping[str, Any]) -> dict[str, Operand]:
         if self.inputs is None:

@@ -29,8 +29,10 @@ class CallLog:
     tolerances: Path | None = None
     waivers: Waivers = field(default_factory=Waivers)
     entries: list[Entry] = field(default_factory=list)
-    # The cases for which `assert_matches` raised.
+    # The cases for which `assert_matches` raised in the test's own thread.
     raised: list[CaseEntry] = field(default_factory=list)
+    # Whether the latest call was one of `locate` that a waiver covers.
+    answer_waived: bool = False
 
     @property
     def cases(self) -> list[CaseEntry]:

@@ -55,6 +55,7 @@ def note(
     log.waivers.excuse(case, sdk_version=None)
     limits = RowEntry(**row._asdict(), limits=found.limits.as_dict(), budgets=BUDGETS_VERSION)
     log.entries += [target, limits, case]
+    log.answer_waived = False
     return case
 
 

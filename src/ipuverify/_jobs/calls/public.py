@@ -1,6 +1,7 @@
 """The public functions whose calls are recorded."""
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ def assert_matches(
     case = log and note(log, given.op, found, str(found.verdict))
     if found.verdict.ok or (case and case.reason):
         return
-    if log and case:
+    if log and case and threading.current_thread() is threading.main_thread():
         log.raised.append(case)
     raise Mismatch(str(found.verdict))
 
@@ -42,5 +43,6 @@ def locate(
         used, verdict = found.options, replace(found.worst, status=found.status)
         dtype = used.dtype or "float32"
         judged = Examination(verdict, dtype, used.limits(dtype), used.lowering, (), found.replicas)
-        note(log, used.op, judged, str(found), emulated=found.emulated)
+        case = note(log, used.op, judged, str(found), emulated=found.emulated)
+        log.answer_waived = case.reason is not None
     return found

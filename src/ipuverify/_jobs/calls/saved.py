@@ -59,16 +59,14 @@ def judge_saved(
     references = {
         op: load_reference(reference if ":" in reference else f"{reference}:{op}") for op in named
     }
-    logs: dict[str, CallLog] = {}
-    for saved in files:
-        emulated = functools.partial(bool, saved.about.emulated)
-        logs[saved.about.test] = CallLog(
-            saved.about.test, saved.about.op, emulated, tolerances, excuses
-        )
-    with Recorder(out, start_now("judge", tests=len(logs)), reports=reports) as record:
-        record.add(Plan(tests=list(logs)))
-        for test, log in logs.items():
-            for saved in (each for each in files if each.about.test == test):
+    tests = list(dict.fromkeys(saved.about.test for saved in files))
+    with Recorder(out, start_now("judge", tests=len(tests)), reports=reports) as record:
+        record.add(Plan(tests=tests))
+        for test in tests:
+            own = [saved for saved in files if saved.about.test == test]
+            emulated = functools.partial(all, [saved.about.emulated for saved in own])
+            log = CallLog(test, own[0].about.op, emulated, tolerances, excuses)
+            for saved in own:
                 options = Options(**run_options(log, {**saved.about.options, "op": saved.about.op}))
                 found = _examine(saved, references[saved.about.op], options)
                 case = note(log, saved.about.op, found, str(found.verdict))
@@ -116,7 +114,10 @@ def _examine(saved: _Saved, reference: Callable[..., Any], options: Options) -> 
     weights = saved.tensors("weight")
     try:
         if weights and isinstance(reference, torch.nn.Module):
-            load_weights(reference.eval(), weights)
+            # Another version of a module may keep other buffers.
+            own = reference.state_dict()
+            buffers = {n: t for n, t in saved.tensors("buffer").items() if n in own}
+            load_weights(reference.eval(), weights | buffers)
         given = (
             (*inputs, weights) if weights and not isinstance(reference, torch.nn.Module) else inputs
         )

@@ -145,21 +145,21 @@ class Verifier:
         elif len(self._shrunk) > (SCARCE_SHRINK_LIMIT if self.target.scarce else SHRINK_LIMIT):
             return
         else:
-            failure = self._first_failure(inputs)
+            failure = self._first_failure(key, inputs)
             if failure or self._shrunk:
                 self._shrunk[key] = failure
         if failure:
             self.failure = failure
             raise failure.error or Mismatch(f"{failure.entry.id}: {failure.entry.message}")
 
-    def _first_failure(self, inputs: list[Case]) -> Attempt | None:
+    def _first_failure(self, given: str, inputs: list[Case]) -> Attempt | None:
         if self.drawn is not None:
             self.drawn += inputs
             return None
         for case in inputs:
             tried = attempt(self._check(case), self.test)
             entry = tried.entry
-            self.waivers.excuse(entry, self.target.describe().versions.get("sdk"))
+            self.waivers.excuse(entry, self.target.describe().versions.get("sdk"), given)
             if entry.status in FAILING:
                 return tried
             if self.failure is None:
