@@ -1,6 +1,7 @@
 """`replica_axis=` and `dtype=`, and what `compare` says would mend an error."""
 
 import copy
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -153,6 +154,18 @@ def test_a_models_cache_is_passed_over(family):
     verdict = compare(actual, lambda ids: module(ids, **options), IDS, dtype="float16")
     assert verdict.summary.startswith("in actual['last_hidden_state']")
     assert verdict.status == "fail"
+
+
+def test_a_tuple_that_is_named_as_a_cache_is_judged():
+    stored = namedtuple("KVCache", "keys values")
+
+    def step(x):
+        return x * 2, stored(x * 3, x * 5)
+
+    x = torch.arange(1.0, 9)
+    assert compare(step(x), step, x).ok
+    assert compare(step(x)[1], lambda x: step(x)[1], x).ok
+    assert compare((x * 2, stored(x * 5, x * 3)), step, x).status == "fail"
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -17,6 +17,11 @@ def is_cache(value: object) -> bool:
     return any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
 
 
+def _is_passed_over(value: object) -> bool:
+    """A tuple or dict is a result like any other, though its type be named as a cache."""
+    return value is None or (is_cache(value) and not isinstance(value, list | tuple | Mapping))
+
+
 def _fields(value: object) -> Mapping[object, object] | None:
     if isinstance(value, Mapping):
         return value
@@ -30,7 +35,7 @@ def mapped(function: Callable[[Any], object], value: object) -> Any:
 
     None and caches are no leaves: a dict leaves them out, and a tuple has None in their place.
     """
-    if value is None or is_cache(value):
+    if _is_passed_over(value):
         return None
     if isinstance(value, list | tuple):
         return tuple(mapped(function, each) for each in value)
@@ -42,7 +47,7 @@ def mapped(function: Callable[[Any], object], value: object) -> Any:
 
 def named(value: object, name: str = "") -> dict[str, Any]:
     """The leaves of a result, by how they are indexed: "['logits']", "[0][1]", or "" for one."""
-    if value is None or is_cache(value):
+    if _is_passed_over(value):
         return {}
     fields = dict(enumerate(value)) if isinstance(value, list | tuple) else _fields(value)
     if fields is None:
