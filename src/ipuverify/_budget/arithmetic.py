@@ -25,6 +25,7 @@ from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.rounding import Addend, Rounding
 from ipuverify._budget.summation import Error, between_shards
 
+# A tensor, or a number in the formula.
 Operand = Estimate | float
 
 # The error of float32 exp, log, tanh and the like, in unit roundoffs. numpy documents up to 3.8
@@ -42,7 +43,7 @@ _SHRINKAGE = 0.44
 # An element of unknown size is taken to be under this share of the format's lowest number.
 _UNDER_A_MASK = 1 / 64
 # Two operands of a step may both be off, so one alone is moved by more than its usual reach.
-_JOINT_REACH = 8
+JOINT_REACH = 8
 # Two terms have only one order.
 _FEWEST_TO_REORDER = 3
 
@@ -292,7 +293,7 @@ def stepped(function: Callable[..., Array], *operands: Estimate) -> Estimate:
     for i, x in enumerate(operands):
         if x.exact:
             continue
-        reach = np.where(x.unknown, np.inf, x.reach(_JOINT_REACH))
+        reach = np.where(x.unknown, np.inf, x.reach(JOINT_REACH))
         for shift in (reach, -reach):
             moved = function(*values[:i], x.value + shift, *values[i + 1 :])
             jump = np.fmax(jump, np.abs(moved - value))

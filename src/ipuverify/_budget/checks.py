@@ -11,8 +11,6 @@ from ipuverify._budget.budget import Budget, sigmas
 from ipuverify._budget.formats import Array
 from ipuverify._budget.tolerances import Limits
 
-__all__ = ["Errors", "Finding", "sigmas"]
-
 # An element says something about bias once it is this many standard deviations from zero.
 _CLEAR = 8
 # From this many errors on, they show their own spread. It is taken as no less than this share

@@ -240,5 +240,6 @@ def _copies(actual: Tensor, axis: int | None) -> Iterator[tuple[int | None, Tens
     first, *others = actual.unbind(axis)
     yield 0, first
     for replica, copy in enumerate(others, 1):
+        # torch.equal does not take fp8.
         if copy.dtype.itemsize == 1 or not torch.equal(copy, first):
             yield replica, copy

@@ -19,6 +19,7 @@ from ipuverify._budget.formats import Format, casts_exactly, format_of
 from ipuverify._budget.history import History
 from ipuverify._budget.lowering import Lowering
 from ipuverify._budget.originals import Originals
+from ipuverify._budget.overflow import HIGHEST_MASK
 from ipuverify._budget.rules import EXACT, RULES
 from ipuverify._budget.shadows import Shadows, is_open
 from ipuverify._budget.tolerances import Limits
@@ -40,8 +41,6 @@ _PICKS = frozenset(
     """fill zero sort topk median nanmedian kthvalue mode aminmax cummax cummin _unique2 unique_dim
     unique_consecutive repeat_interleave histc""".split()
 )
-# Masks are -10,000, which is this in bfloat16, or lower.
-_FAR_OUT = 9984
 # These give floats, and are too slow in 16 bits to be run only to find that out.
 _SLOW = ("convolution", "convolution_backward")
 
@@ -280,7 +279,7 @@ def _needed_exactly(call: Call) -> list[Tensor]:
 def _masks_out(call: Call) -> bool:
     """Whether one side of a selection is so far out that "either side" would allow anything."""
     sides = (torch.as_tensor(each).double() for each in call.args)
-    return any(not (each.abs() < _FAR_OUT).all() for each in sides)
+    return any(not (each.abs() < -HIGHEST_MASK).all() for each in sides)
 
 
 def _cannot_round(call: Call) -> bool:

@@ -59,9 +59,13 @@ class Format:
         return np.where(np.isfinite(x), to_integer(x / ulp) * ulp, x)
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _format(dtype: torch.dtype, digits: int, flushes: bool = False) -> Format:
     limits = torch.finfo(dtype)
-    return Format(str(dtype).removeprefix("torch."), digits, limits.tiny, limits.max, flushes)
+    return Format(name_of(dtype), digits, limits.tiny, limits.max, flushes)
 
 
 FORMATS = {
@@ -82,10 +86,6 @@ FP8_DIGITS = 4
 GRAPH_INTEGERS = (torch.int32, torch.uint32)
 # float64 tells all whole numbers apart up to here.
 LARGEST_COUNT = 2**53 - 1
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def format_of(dtype: torch.dtype) -> Format:

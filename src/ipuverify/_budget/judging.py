@@ -8,7 +8,7 @@ import torch
 from ipuverify._budget.budget import Budget
 from ipuverify._budget.checks import Finding
 from ipuverify._budget.elements import Element, Elements, Tally
-from ipuverify._budget.formats import HALF
+from ipuverify._budget.formats import HALF, name_of
 from ipuverify._budget.tolerances import Limits
 from ipuverify._budget.verdict import Verdict, VerdictStatus
 
@@ -70,8 +70,7 @@ def _verdict(elements: Elements, findings: dict[str, Finding]) -> Verdict:
     element = rule = ""
     if status != VerdictStatus.PASS:
         element = _in_words(tally.worst, _DIGITS[budget.dtype.itemsize])
-        dtype = str(budget.dtype).removeprefix("torch.")
-        rule = f"{bound} bound; {dtype} storage, {budget.lowering}"
+        rule = f"{bound} bound; {name_of(budget.dtype)} storage, {budget.lowering}"
     sharpness = float(min(finding.sharpness for finding in findings.values()))
     peak, rtol = max(history.half_peak, history.half_low), _FOR_PRINTING * tally.rtol
     has_rms = tally.scaled and not tally.exact

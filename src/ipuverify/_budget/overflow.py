@@ -18,7 +18,7 @@ from ipuverify._budget.formats import HALF, Array, Format
 
 SURE, WORST = 0, 1
 # Masks are -10,000 (which is -9,984 in bfloat16), or lower.
-_MASK = -9984.0
+HIGHEST_MASK = -9984.0
 # An overflow that moves an element by less than this share of a ULP has been discarded.
 _NEGLIGIBLE = 0.01
 
@@ -97,6 +97,6 @@ def peak_without_masks(x: Array) -> float:
     """The largest finite magnitude of an input. A mask is one very low number, many times over."""
     finite = np.isfinite(x)
     lowest = x.min(initial=0, where=finite)
-    if lowest <= _MASK and (lowest == -HALF.largest or np.count_nonzero(x == lowest) > 1):
+    if lowest <= HIGHEST_MASK and (lowest == -HALF.largest or np.count_nonzero(x == lowest) > 1):
         finite &= x != lowest
     return float(np.abs(x).max(initial=0, where=finite))

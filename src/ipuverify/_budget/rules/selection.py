@@ -9,17 +9,12 @@ import numpy as np
 import torch
 
 from ipuverify._budget.allowance import allowance
-from ipuverify._budget.arithmetic import Arithmetic, stepped, through
+from ipuverify._budget.arithmetic import JOINT_REACH, Arithmetic, Operand, stepped, through
 from ipuverify._budget.estimate import Estimate, linear
 from ipuverify._budget.formats import FP8_DIGITS, Array, Format
 from ipuverify._budget.rules.table import EXACT, RULES, along, rule
 
-# A tensor, or a number in the formula.
-Operand = Estimate | float
 Function = Callable[..., Array]
-
-# A jump is taken to be within reach at this many standard deviations, as in `stepped`.
-_JUMP_SIGMAS = 8
 
 
 def _stored(ar: Arithmetic, x: Operand) -> Estimate:
@@ -47,7 +42,7 @@ def _equality(function: Function, ar: Arithmetic, a: Operand, b: Operand) -> Est
     if a.value.__array_interface__ == b.value.__array_interface__:
         # The very same elements, as in torch's test for NaN.
         return _jumping(lambda x: function(x, x), ar, a)
-    (a_low, a_high), (b_low, b_high) = a.span(_JUMP_SIGMAS), b.span(_JUMP_SIGMAS)
+    (a_low, a_high), (b_low, b_high) = a.span(JOINT_REACH), b.span(JOINT_REACH)
     overlap = (a_low <= b_high) & (b_low <= a_high)
     return _either(function(a.value, b.value), overlap & ((a_low < a_high) | (b_low < b_high)))
 
@@ -105,7 +100,7 @@ def searchsorted(
         return torch.searchsorted(*tensors, right=right, side=side).numpy()
 
     # An error of the edges acts as one of the values.
-    error = None if edges.exact else edges.reach(_JUMP_SIGMAS).max(initial=0)
+    error = None if edges.exact else edges.reach(JOINT_REACH).max(initial=0)
     return stepped(buckets, _stored(ar, x).loosened(error))
 
 
@@ -160,7 +155,7 @@ def masked_fill(ar: Arithmetic, x: Estimate, mask: Estimate, value: Operand) -> 
 @rule("threshold_backward", exact=True)
 def threshold_backward(ar: Arithmetic, grad: Estimate, x: Estimate, threshold: float) -> Estimate:
     """A ReLU's output does not show how close to zero its input came, but its error does."""
-    near = np.abs(x.value - threshold) < x.reach(_JUMP_SIGMAS)
+    near = np.abs(x.value - threshold) < x.reach(JOINT_REACH)
     return where(ar, _either(x.value > threshold, near), grad, 0)
 
 
