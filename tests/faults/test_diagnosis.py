@@ -65,8 +65,8 @@ def test_a_failure_says_what_where_how_much_by_which_rule_and_how_to_rerun(broke
     first, *rest = tried.entry.explanation.splitlines()
     assert first.startswith("gated_mlp-popxl-float16") and "of 128 elements are outside" in first
     labels = [line.split(":")[0] for line in rest]
-    located = ["op", "line", "reference", "last good", "between", "where"]
-    assert [label.strip() for label in labels] == ["over", "worst", "rule", *located, "rerun"]
+    assert labels[:6] == ["  over", "  worst", "  rule", "  op", "  line", "  reference"]
+    assert labels[-2:] == ["  where", "  rerun"] and "op: all_reduce" in rest[3]
 
 
 def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkeypatch):

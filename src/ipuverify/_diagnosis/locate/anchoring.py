@@ -45,10 +45,13 @@ class Anchors:
                 node.partners = replace(node.partners, ruling=Ruling.INHERITED)
             elif self._sites(node) in self._faulty:
                 self.rule_a_fault(node, trace)
+            elif node.partners.rescaled:
+                self.describe(node, trace)
         return self.anchor(node, trace)
 
     def rule_a_fault(self, node: Node, trace: Trace) -> None:
-        self.describe(node, trace)
+        if not (node.partners.doubt and node.partners.doubt.looks):
+            self.describe(node, trace)
         node.partners = replace(node.partners, ruling=Ruling.FAULT)
 
     def expect_again(self, node: Node) -> None:

@@ -12,7 +12,7 @@ from ipuverify._diagnosis.locate.gathering import GROSS
 from ipuverify._diagnosis.locate.layouts import ALIKE
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
-from ipuverify._diagnosis.locate.program import Program, is_real, is_stored
+from ipuverify._diagnosis.locate.program import Program, contents, is_real, is_stored
 from ipuverify._diagnosis.locate.results import Ending, Fate
 from ipuverify._diagnosis.locate.searching import Search
 
@@ -59,6 +59,11 @@ class Blame:
                 self.explained.update(pair.layout.tensors)
                 if pair.verdict.ok:
                     self.good.update(dict.fromkeys(pair.layout.tensors, (node, pair)))
+        # What is computed again, as for a backward pass, has been judged if it has the same bytes.
+        firsts = {contents(tensor): found for tensor, found in self.good.items()}
+        again = {t: firsts[contents(t)] for t in self.program.computed if contents(t) in firsts}
+        self.good = again | self.good
+        self.explained.update(again)
         # What a later pair vouches for, though it has no pair of its own.
         chains = map(self.unexplained, self.good)
         self._vouched = {each for chain in chains if len(chain) <= _VOUCHED for each in chain}
@@ -111,7 +116,15 @@ class Blame:
         suspects = (each for each in computed if self.program.site(each) not in self._never_paired)
         spelt_out = not node.gap or (len(computed) <= _SPELT_OUT and pair.difference < GROSS)
         culprit = pair.tensor if spelt_out else next(suspects, pair.tensor)
-        if pair.difference > GROSS / 4 and (shuffled := self._first_shuffled(node)):
+        if pair.astray and "group" not in pair.tensor.origin.attributes:
+            # Partial sums are meant to differ, until the collective that should add them.
+            users = next(self.program.after([pair.tensor], 1))
+            culprit = next((each for each in users if "group" in each.origin.attributes), culprit)
+        if (
+            pair.difference > GROSS / 4
+            and not pair.astray
+            and (shuffled := self._first_shuffled(node))
+        ):
             seen = paired(self.program, pair.tensor, node, pair.verdict).title
             looks = ("a permutation: the right values in the wrong places",)
             self._add(*shuffled, pair.verdict, replace(pair, looks=looks), seen)
@@ -185,9 +198,9 @@ class Blame:
                 recovers.update(program.operands(tensor))
             if tensor in matters:
                 matters.update(program.operands(tensor))
-        starts = [
-            t for each in node.upstream for p in each.partners.anchors for t in p.layout.tensors
-        ]
+        latest = [each for each in node.upstream if not each.is_leaf][:1] or node.upstream
+        pairs = (pair for each in latest for pair in each.partners.anchors)
+        starts = [tensor for pair in pairs for tensor in pair.layout.tensors]
         later = program.after(starts, len(program.tensors)) if starts else [program.computed]
         lost = (
             tensor

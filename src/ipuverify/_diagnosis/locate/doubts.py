@@ -69,13 +69,9 @@ class Doubts:
             if _goes_unfelt(doubt, following):
                 return _rule(node, Ruling.HARMLESS)
         ruling = _Trial(self.anchors, node, later, trace).ruling(last)
-        if ruling in (Ruling.SUSPECT, Ruling.UNPROVEN) or node.partners.rescaled:
-            self._describe(node, trace)
-        return _rule(node, ruling)
-
-    def _describe(self, node: Node, trace: Trace) -> None:
-        if node.partners.fault is None and not node.partners.anchors:
+        if ruling in (Ruling.SUSPECT, Ruling.UNPROVEN) and not node.partners.anchors:
             self.anchors.describe(node, trace)
+        return _rule(node, ruling)
 
     def _settle(self, node: Node) -> None:
         """A fruitless search is one strike, and a second once a later pair shows it was right."""

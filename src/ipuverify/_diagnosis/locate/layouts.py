@@ -131,7 +131,7 @@ def find_layout(
             continue
         if _is_coincidence(cut, room):
             continue
-        layout = _fit(cut, ours, theirs)
+        layout = _fit(cut, ours, shape, theirs)
         if layout and (best is None or _rank(layout) > _rank(best)):
             best = layout
         enough = 0 if cut is likeliest else min(1, room)
@@ -153,7 +153,7 @@ def _rank(layout: Layout) -> tuple[float, float]:
     return layout.share, -layout.unlikeness * (4 if layout.cut.fine else 1)
 
 
-def _fit(cut: Cut, ours: Array, theirs: dict[Holder, Array]) -> Layout | None:
+def _fit(cut: Cut, ours: Array, shape: Shape, theirs: dict[Holder, Array]) -> Layout | None:
     samples = cut.samples
     a = _features(ours.take(cut.reference_starts[:, None] + samples.ours, mode="clip"))
     a[samples.short] *= samples.present
@@ -194,7 +194,7 @@ def _fit(cut: Cut, ours: Array, theirs: dict[Holder, Array]) -> Layout | None:
         share=float(cut.extents[covered].prod(1).sum() / ours.size),
         unlikeness=float(distances[matched].sum() + guessed) / (count + guessed),
         whole=not guessed,
-        shuffled=not guessed and _is_shuffled(cut, placed),
+        shuffled=not guessed and _is_shuffled(cut, shape, placed),
     )
 
 
@@ -316,14 +316,15 @@ def _surplus_apart(placed: Placed) -> Placed:
     return apart
 
 
-def _is_shuffled(cut: Cut, placed: Placed) -> bool:
+def _is_shuffled(cut: Cut, shape: Shape, placed: Placed) -> bool:
     if any(len(np.unique(theirs)) < len(theirs) for _, theirs in placed.values()):
         return False  # equal blocks have no order
     positions = np.full(len(cut.reference_starts), np.nan)
     for number, (ours, theirs) in reversed(list(enumerate(placed.values()))):
         positions[ours] = number * len(cut.program_starts) + theirs
-    steps = sorted(cut.reference.steps(cut.block, ragged=True), key=lambda step: -step.stride)
-    grid = positions.reshape([step.length for step in steps])
+    # Along the tensor's own axes, which a cut may have merged.
+    lengths = [len(np.unique(i)) for i in np.unravel_index(cut.reference_starts, shape or (1,))]
+    grid = positions.reshape(lengths if math.prod(lengths) == len(positions) else -1)
     return any((np.diff(grid, axis=axis) < 0).any() for axis in range(grid.ndim))
 
 
