@@ -116,7 +116,8 @@ class Blame:
         suspects = (each for each in computed if self.program.site(each) not in self._never_paired)
         spelt_out = not node.gap or (len(computed) <= _SPELT_OUT and pair.difference < GROSS)
         culprit = pair.tensor if spelt_out else next(suspects, pair.tensor)
-        if pair.astray and "group" not in pair.tensor.origin.attributes:
+        partial = pair.astray or (pair.tensor.origin.op == "matmul" and pair.difference > GROSS)
+        if partial and "group" not in pair.tensor.origin.attributes:
             # Partial sums are meant to differ, until the collective that should add them.
             users = next(self.program.after([pair.tensor], 1))
             culprit = next((each for each in users if "group" in each.origin.attributes), culprit)
