@@ -106,11 +106,13 @@ class Blame:
 
     def _from_pair(self, node: Node, pair: Pair) -> None:
         node, pair = self._suspect(node, pair) or (node, pair)
+        flowing = (each for each in node.upstream if not each.is_leaf)
+        since = min((each.partners.anchors[0].tensor.id for each in flowing), default=-1)
         computed = [
             each
             for each in self.unexplained(pair.tensor)
             if self.program.computes(each) and each not in self._vouched
-            if self._follows_a_pair(each)
+            if each.id > since and self._follows_a_pair(each)
         ]
         # An op that has no partner in the layers that are right is no suspect for lacking one.
         suspects = (each for each in computed if self.program.site(each) not in self._never_paired)
