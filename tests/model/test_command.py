@@ -8,6 +8,8 @@ import transformers
 
 from ipuverify._cli import main
 from ipuverify._device import emulator
+from ipuverify._engine.check import Check
+from ipuverify._errors import Unsupported
 from ipuverify._jobs.model.effect import Effect
 from ipuverify._targets.settings import Settings
 
@@ -169,9 +171,23 @@ def test_a_layer_that_the_time_limit_cuts_is_not_verified(model, pristine, tmp_p
 
     monkeypatch.setattr(Settings, "seconds_left", seconds_left)
     ran = model(pristine)
-    assert "1 of 2 layers verified" in ran.out
-    assert "layer 1 and the head" in ran.out
+    assert (ran.status, "1 of 2 layers verified" in ran.out) == (5, True)
+    assert "no verdict: layer 1 and the head" in ran.out
     assert parts(ran, 1) == {"input norm", "attention"}
+
+
+def test_a_part_that_the_target_cannot_run_is_no_success(model, pristine, monkeypatch):
+    run = Check.run
+
+    def all_but_attention(check):
+        if check.row.layer.name == "attention":
+            raise Unsupported("it needs more IPUs")
+        return run(check)
+
+    monkeypatch.setattr(Check, "run", all_but_attention)
+    ran = model(pristine, "--layers", "0")
+    assert (ran.status, parts(ran, 0, "skipped")) == (5, {"attention"})
+    assert "it needs more IPUs" in ran.out
 
 
 def test_every_spelling_of_a_folder_has_one_baseline(model, llama, tmp_path, monkeypatch):

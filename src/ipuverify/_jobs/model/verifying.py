@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -45,10 +46,7 @@ def verify_model(request: ModelRequest, sdk: object) -> ExitStatus:
             with Recorder(request.out, start, reports=request.reports) as record:
                 examiner = Examiner(request, settings, target, tolerances, record)
                 result = _Walk(request, model, tokens, examiner).run()
-                if result.out_of_time:
-                    left, why = _left_out(request, result), str(OutOfTime())
-                    record.add(TestEntry(test=left, outcome=Ending.SKIPPED, message=why))
-                record.add(*tables.page_sections(result))
+                record.add(*_left_out(request, result), *tables.page_sections(result))
         finally:
             show_in_passing("")
     print(*map(printable, _lines(request, result, tokens.numel())), sep="\n")
@@ -166,7 +164,22 @@ class _Walk:
         self._examiner.record_unverified(unverified)
 
 
-def _left_out(request: ModelRequest, result: ModelResult) -> str:
+def _left_out(request: ModelRequest, result: ModelResult) -> Iterator[TestEntry]:
+    """Unlike a row of the suites, a part that is left out leaves the run without a verdict."""
+    without_verdict = partial(TestEntry, outcome=Ending.FAILED, no_verdict=True)
+    skipped = {
+        (part.layer, part.name)
+        for one in result.choices
+        for part in one.parts
+        if part.status == CaseStatus.SKIPPED
+    }
+    if skipped:
+        yield without_verdict(test=count(len(skipped), "part"), message="left out by the target")
+    if result.out_of_time and (rest := _not_reached(request, result)):
+        yield without_verdict(test=rest, message=str(OutOfTime()))
+
+
+def _not_reached(request: ModelRequest, result: ModelResult) -> str:
     layers = [layer for layer in result.wanted if layer not in result.finished]
     names = (
         [f"layer {layers[0]}" if len(layers) == 1 else f"layers {ranges(layers)}"] if layers else []
