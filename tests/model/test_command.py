@@ -89,6 +89,8 @@ def test_an_unlisted_family_has_what_is_recognised_verified(model, checkpoint):
 def test_a_checkpoint_without_a_head_has_its_layers_verified(model, checkpoint):
     ran = model(checkpoint.save("llama", transformers.AutoModel))
     assert (ran.status, "there is no head" in ran.out) == (0, True)
+    ran = model(checkpoint, "--layers", "head")
+    assert (ran.status, "has no language-model head" in ran.error) == (2, True)
 
 
 def test_a_head_that_is_not_run_is_not_verified(model, checkpoint):

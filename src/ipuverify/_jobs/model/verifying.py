@@ -66,6 +66,8 @@ def _open(request: ModelRequest) -> tuple[StreamedModel, Tensor]:
         if layer is not None and layer >= len(model.layers):
             last = len(model.layers) - 1
             raise UsageError(f"{request.name} has no layer {layer}: its layers are 0 to {last}")
+        if layer is None and model.module.get_output_embeddings() is None:
+            raise UsageError(f"{request.name} has no language-model head")
     copies = FIRST_CHOICE + len(request.choices) + _SPARE_LOGITS
     require_memory(4 * copies * tokens.numel() * text.vocab_size, "keeping this prompt's logits")
     return model, tokens
@@ -205,8 +207,9 @@ def _lines(request: ModelRequest, result: ModelResult, tokens: int) -> Iterator[
     if others:
         yield from _aligned(tables.comparison(result))
     yield tables.effect_line(result)
-    layers = f"{result.verified(*result.choices)} of {len(result.wanted)} layers verified"
-    yield f"{layers}, under every choice" if others else layers
+    if result.wanted:
+        layers = f"{result.verified(*result.choices)} of {len(result.wanted)} layers verified"
+        yield f"{layers}, under every choice" if others else layers
 
 
 def _aligned(shown: Table) -> list[str]:
