@@ -90,7 +90,8 @@ def _positions(config: PretrainedConfig) -> int:
     """A rotary model runs past the length that it was trained on; a table of positions ends."""
     if getattr(config, "rope_parameters", None) or hasattr(config, "rope_theta"):
         return LONGEST_PROMPT
-    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or LONGEST_PROMPT
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    return positions if positions > 0 else LONGEST_PROMPT  # XLNet writes -1 for no limit
 
 
 def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

@@ -71,7 +71,7 @@ def embedding(
     return Call(ShardedEmbedding(vocab, hidden, shards, dtype), ids).run(dy, shards)
 
 
-class Head(Vocabulary):
+class LMHead(Vocabulary):
     """Every shard ends with the logits of all real tokens."""
 
     def __init__(self, vocab: int, shards: int, biased: bool) -> None:
@@ -95,7 +95,7 @@ class Head(Vocabulary):
 
 
 def lm_head(x: popxl.Tensor, *, vocab: int, shards: int, biased: bool = False) -> Built:
-    return Call(Head(vocab, shards, biased), x).run(None, shards)
+    return Call(LMHead(vocab, shards, biased), x).run(None, shards)
 
 
 class CrossEntropy(Vocabulary):

@@ -23,7 +23,7 @@ class _HeadNorm:
 
 
 @dataclass(frozen=True)
-class _Heads:
+class _Qkv:
     """One guess at which rows make queries, keys and values, and which norm is whose."""
 
     size: int
@@ -117,7 +117,7 @@ def _head_sizes(holders: Sequence[object], width: int) -> list[int]:
 
 def _layouts(
     opening: Sequence[Projection], norms: Sequence[_HeadNorm], size: int, width: int
-) -> Iterator[_Heads]:
+) -> Iterator[_Qkv]:
     """`width` is that of all the queries."""
     kv_heads, rest = divmod(sum(len(each.weight) for each in opening) - width, 2 * size)
     if rest or kv_heads < 1 or width // size % kv_heads:
@@ -127,7 +127,7 @@ def _layouts(
     widths = [width, kv_heads * size, kv_heads * size]
     for qkv, order in product(_unfused(opening, widths, kv_heads), permutations(norms)):
         if [len(each.weight) for each in qkv] == widths:
-            yield _Heads(size, qkv[0], qkv[1], qkv[2], order)
+            yield _Qkv(size, qkv[0], qkv[1], qkv[2], order)
 
 
 def _unfused(
@@ -188,7 +188,7 @@ def _rotary_tables(stretch: Stretch, tokens: int) -> Iterator[tuple[Tensor, Tens
         yield both[0], both[1]
 
 
-def _form(heads: _Heads, mixing: _Mixing, out: Projection) -> Form:
+def _form(heads: _Qkv, mixing: _Mixing, out: Projection) -> Form:
     projections = {"query": heads.query, "key": heads.key, "value": heads.value, "out": out}
     weights = {name: each.weight for name, each in projections.items()}
     biased = [name for name, each in projections.items() if each.bias is not None]

@@ -31,7 +31,7 @@ class Choice:
         return f"{self.dtype}{weights}, {self.partials} partials, {count(self.shards, 'shard')}"
 
 
-def held(matrix: Tensor, weights: str) -> Tensor:
+def as_stored(matrix: Tensor, weights: str) -> Tensor:
     """The values that an [out, in] matrix has once it is stored as `weights` and read back."""
     if weights == "fp8":
         # One power of two for the whole matrix: the smallest at which nothing saturates.

@@ -12,7 +12,7 @@ from torch import Tensor
 from ipuverify._budget import Tolerances, Verdict, VerdictStatus
 from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import DeviceError, OutOfTime, Unsupported, UsageError
-from ipuverify._jobs.model.choices import Choice, held
+from ipuverify._jobs.model.choices import Choice, as_stored
 from ipuverify._jobs.model.effect import relative_error
 from ipuverify._jobs.model.parts import Part, Unverified, label
 from ipuverify._jobs.model.request import ModelRequest
@@ -106,7 +106,7 @@ class Examiner:
             check, given, peaks = Check(row, case, self._target, limits), {}, {}
             for name, tensor in {**inputs, **weights}.items():
                 is_matrix = check.operands[name].kind == "weight"
-                kept = held(tensor, stored) if stored and is_matrix else tensor
+                kept = as_stored(tensor, stored) if stored and is_matrix else tensor
                 peaks[name] = max(abs(float(end)) for end in kept.aminmax())
                 given[name] = kept.to(self._dtype).contiguous()
             yield replace(check, given=given), max(peaks.items(), key=lambda each: each[1])

@@ -68,10 +68,10 @@ def as_projection(call: ModuleCall) -> Projection | None:
     return None
 
 
-def as_lone_projection(projection: Projection, kind: PartKind) -> Form:
+def as_lone_projection(projection: Projection) -> Form:
     params = {"vocab": len(projection.weight), "biased": projection.bias is not None}
     bias = {} if projection.bias is None else {"bias": projection.bias}
-    return Form(kind, LM_HEAD, params, {"weight": projection.weight, **bias})
+    return Form(PartKind.PROJECTION, LM_HEAD, params, {"weight": projection.weight, **bias})
 
 
 def as_norm(call: ModuleCall, config: object) -> Form | None:

@@ -99,7 +99,7 @@ class _Reader:
         if isinstance(form, Projection):
             # Inside a layer it is a piece of something larger, which is what must be verified.
             outside = self._stretch.layer is None
-            form = as_lone_projection(form, PartKind.PROJECTION) if outside else None
+            form = as_lone_projection(form) if outside else None
         if form and call.x is not None and call.y is not None and call.x.shape[1] == self._tokens:
             self._add(form, call.y, x=self._source(call.x))
         else:

@@ -1,8 +1,7 @@
-"""Goes through a checkpoint a layer at a time, verifies its parts, and says what was found."""
+"""`ipuverify model`: opens a checkpoint, records the walk through it, and says what was found."""
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -11,15 +10,13 @@ from ipuverify._budget import Tolerances
 from ipuverify._errors import ExitStatus, OutOfTime, UsageError
 from ipuverify._jobs.checkpoint import read_config, tokenize
 from ipuverify._jobs.model import tables
-from ipuverify._jobs.model.effect import Effect, mean_token_error
 from ipuverify._jobs.model.examining import Examiner
-from ipuverify._jobs.model.parts import PartKind, Signal, Unverified, Wiring, label
-from ipuverify._jobs.model.progress import Progress, show_in_passing
-from ipuverify._jobs.model.recognising import recognise
+from ipuverify._jobs.model.progress import show_in_passing
 from ipuverify._jobs.model.request import ModelRequest
-from ipuverify._jobs.model.results import ChoiceResult, ModelResult
+from ipuverify._jobs.model.results import ModelResult
 from ipuverify._jobs.model.streamed import StreamedModel
-from ipuverify._jobs.model.watching import FIRST_CHOICE, REAL, Stretch, Watcher
+from ipuverify._jobs.model.walking import Walk
+from ipuverify._jobs.model.watching import FIRST_CHOICE
 from ipuverify._record.entries import CaseStatus, Ending, Table, TestEntry
 from ipuverify._record.writer import start_now
 from ipuverify._report.recorder import Recorder
@@ -45,7 +42,7 @@ def verify_model(request: ModelRequest, sdk: object) -> ExitStatus:
             start = start_now("model", model=request.name, seed=request.seed)
             with Recorder(request.out, start, reports=request.reports) as record:
                 examiner = Examiner(request, settings, target, tolerances, record)
-                result = _Walk(request, model, tokens, examiner).run()
+                result = Walk(request, model, tokens, examiner).run()
                 record.add(*_left_out(request, result), *tables.page_sections(result))
         finally:
             show_in_passing("")
@@ -71,99 +68,6 @@ def _open(request: ModelRequest) -> tuple[StreamedModel, Tensor]:
     copies = FIRST_CHOICE + len(request.choices) + _SPARE_LOGITS
     require_memory(4 * copies * tokens.numel() * text.vocab_size, "keeping this prompt's logits")
     return model, tokens
-
-
-class _Walk:
-    """One pass through the model, which serves every choice."""
-
-    def __init__(
-        self, request: ModelRequest, model: StreamedModel, tokens: Tensor, examiner: Examiner
-    ) -> None:
-        self._request, self._model, self._examiner = request, model, examiner
-        self._tokens, self._config = tokens, model.module.config.get_text_config()
-        wanted = [layer for layer in range(len(model.layers)) if request.wants(layer)]
-        choices = [ChoiceResult(choice) for choice in request.choices]
-        self._result = ModelResult(len(model.layers), wanted, choices)
-        self._work = {step: size for step, size in model.sizes().items() if request.wants(step)}
-        self._progress = Progress(len(self._work), sum(self._work.values()))
-
-    def run(self) -> ModelResult:
-        result = self._result
-        watcher = Watcher(self._model, self._tokens, len(result.choices), self._visit)
-        try:
-            logits = watcher.run()
-        except OutOfTime:
-            result.out_of_time = True
-            return result
-        if self._request.wants(None):
-            for path in watcher.idle():
-                self._note(Unverified(None, path, "it does not run on a prompt"))
-            for key in self._model.unused:
-                self._note(Unverified(None, key, "the model is run without this stored weight"))
-        if logits is None:
-            result.has_head = False
-            return result
-        # A choice that the target ran for fewer layers would look better than it is.
-        most = max((one.carried for one in result.choices), key=len)
-        for copy, one in enumerate(result.choices, FIRST_CHOICE):
-            if one.carried == most and (most - {None} if result.wanted else most):
-                one.effect = Effect.of(logits[copy], logits[REAL])
-        return result
-
-    def _visit(self, stretch: Stretch) -> None:
-        self._examiner.require_time()
-        layer, is_step = stretch.layer, stretch.layer is not None or stretch.is_last
-        if self._request.wants(layer):
-            self._verify(stretch, recognise(stretch, self._config, self._tokens.numel()))
-            if is_step:
-                self._result.finished.add(layer)
-                self._progress.finish_step(
-                    "head" if layer is None else f"layer {layer}", self._work[layer]
-                )
-        if layer is not None and stretch.y is not None:
-            for copy, one in enumerate(self._result.choices, FIRST_CHOICE):
-                if one.carried:
-                    one.drift[layer] = mean_token_error(stretch.y[copy], stretch.y[REAL])
-
-    def _verify(self, stretch: Stretch, wiring: Wiring) -> None:
-        # Zeros would pass on any graph.
-        blank = [part for part in wiring.parts if not part.output.real.any()]
-        zeros = [Unverified(stretch.layer, part.name, "its result is all zeros") for part in blank]
-        for each in (*wiring.gaps, *zeros):
-            self._note(each)
-        for part in wiring.parts:
-            if part.form.kind == PartKind.MLP:
-                self._request.require_even_shards(part.form.weights["down"].shape[1])
-        if blank:
-            parts = [part for part in wiring.parts if part not in blank]
-            wiring = replace(wiring, parts=parts, gaps=[*wiring.gaps, *zeros])
-        for copy, one in enumerate(self._result.choices, FIRST_CHOICE):
-            self._verify_choice(stretch, wiring, one, copy)
-
-    def _verify_choice(
-        self, stretch: Stretch, wiring: Wiring, one: ChoiceResult, copy: int
-    ) -> None:
-        """Also carries this choice's copy of the prompt through the parts, if they are whole."""
-        carried: dict[Signal | None, Tensor] = {}
-        if stretch.x is not None and wiring.parts and not wiring.gaps:
-            carried[wiring.x] = stretch.x[copy]
-        for part in wiring.parts:
-            self._progress.show(label(stretch.layer, part.name))
-            fed = {name: carried[x] for name, x in part.inputs.items() if x in carried}
-            is_fed = len(fed) == len(part.inputs)
-            found, y = self._examiner.examine(
-                stretch.layer, part, one.choice, fed if is_fed else None
-            )
-            one.parts.append(found)
-            if y is not None:
-                carried[part.output] = y
-        if stretch.y is not None and wiring.y in carried:
-            stretch.y[copy] = carried[wiring.y]
-            one.carried.add(stretch.layer)
-
-    def _note(self, unverified: Unverified) -> None:
-        self._result.unverified.append(unverified)
-        self._examiner.record_unverified(unverified)
 
 
 def _left_out(request: ModelRequest, result: ModelResult) -> Iterator[TestEntry]:

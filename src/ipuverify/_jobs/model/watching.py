@@ -62,7 +62,7 @@ class Stretch:
     is_last: bool = False
 
 
-class Watcher:
+class ModelWatcher:
     """`visit` is called with each stretch as it ends, while its weights are in memory."""
 
     def __init__(

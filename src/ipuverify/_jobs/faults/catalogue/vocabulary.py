@@ -36,7 +36,7 @@ def repeated_ids_counted_once(real: Any, c: Any, dy: Any, ids: Any, **options: A
     return real(c, dy, np.where(again, -1, ids), **options)
 
 
-@fault(f"{_GRAPHS}:Head.joined", HALF | POPXL, lm_head=None)
+@fault(f"{_GRAPHS}:LMHead.joined", HALF | POPXL, lm_head=None)
 def every_shard_is_trimmed(real: Any, self: Any, pieces: Any) -> Any:
     """The padding is taken to be spread over the shards, when it is all at the end."""
     return real(self, pieces[:, :, : -(-self.vocab // self.shards)])
