@@ -1,4 +1,4 @@
-"""Faults of a kernel's rounding and accumulation."""
+"""Faults inside one kernel: its rounding, its accumulation, and what it pads or keeps."""
 
 from typing import Any
 
@@ -99,3 +99,27 @@ def residual_saturates_early(real: Any, c: Any, a: Any, b: Any) -> Any:
     """A float16 addition clamps at 16,384."""
     out = real(c, a, b)
     return np.clip(out, -16384, 16384) if c.out.dtype == arithmetic.HALF else out
+
+
+@fault("op:kv_cache", HALF, kv_cache=None)
+def stale_slots_are_read(real: Any, c: Any, step: Any, *rest: Any, **options: Any) -> Any:
+    """A new sequence does not clear the cache, so unwritten slots hold the last one's entries."""
+    return real(c, np.maximum(step, 1), *rest, **options)
+
+
+@fault("op:kv_cache", HALF, kv_cache=None)
+def first_decode_skips_a_slot(
+    real: Any, c: Any, step: Any, update: Any, state: Any, **options: Any
+) -> Any:
+    """The step after the first leaves a gap in the cache."""
+    if (step == 1).all():
+        state = real(c, step, np.zeros_like(update), state, **options)
+    return real(c, step, update, state, **options)
+
+
+@fault("op:softmax", HALF, softmax_v3=None)
+def finite_stand_in_for_minus_infinity(real: Any, c: Any, x: Any, axis: int) -> Any:
+    """A row is padded to a multiple of 8 with -10,000, which can outweigh its real scores."""
+    width = x.shape[-1]
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, -width % 8)]
+    return real(c, np.pad(x, padding, constant_values=-1e4), axis)[..., :width]
