@@ -6,8 +6,8 @@ from ipuverify import Case
 from ipuverify._budget import Tolerances
 from ipuverify._engine.check import Check, limits_for
 from ipuverify._jobs.faults.changes import catalogue
+from ipuverify._layers import find_layer
 from ipuverify._spec.case import Row
-from ipuverify._spec.layer import find_layer
 from ipuverify._targets import open_target
 
 

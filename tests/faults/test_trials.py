@@ -13,7 +13,7 @@ from ipuverify._jobs.faults.changes import Change, catalogue
 from ipuverify._jobs.faults.quick import QuickSuites
 from ipuverify._jobs.faults.trial import run_trial
 from ipuverify._jobs.faults.yardstick import Yardstick
-from ipuverify._spec.layer import find_layer
+from ipuverify._layers import find_layer
 from ipuverify._targets import open_target
 
 ROWS = {"dtype": "float32", "frontend": "popxl"}

@@ -13,9 +13,9 @@ from ipuverify import Case
 from ipuverify._budget import Tolerances
 from ipuverify._device.graphs.poprt.builder import Graph
 from ipuverify._engine.check import Check, limits_for
+from ipuverify._layers import find_layer
 from ipuverify._record.attempt import attempt
 from ipuverify._spec.case import Row
-from ipuverify._spec.layer import find_layer
 from ipuverify._targets import open_target
 from ipuverify.references.poprt import int4_to_half, quantise_int4
 

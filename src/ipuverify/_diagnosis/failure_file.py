@@ -16,8 +16,8 @@ from ipuverify._budget import Limits
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
 from ipuverify._errors import UsageError, require_choice
+from ipuverify._layers import find_layer
 from ipuverify._spec.case import Case, Row, rows_of
-from ipuverify._spec.layer import find_layer
 from ipuverify._spec.names import TARGETS
 
 FORMAT = 1

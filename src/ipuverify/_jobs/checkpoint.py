@@ -5,6 +5,7 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -102,7 +103,8 @@ def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> P
         shaped = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     require_memory(shaped.num_parameters() * dtype.itemsize, name)
     with reading(name, "weights"):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        # Its stubs leave out the pair that `output_loading_info` asks for.
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             attn_implementation="eager",
@@ -111,6 +113,7 @@ def load_causal_lm(name: str, config: PretrainedConfig, dtype: torch.dtype) -> P
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    model, info = loaded
     # transformers would fill these with random numbers.
     for key in sorted(info["missing_keys"]):
         raise UsageError(f"{name} is damaged: it lacks {key}")

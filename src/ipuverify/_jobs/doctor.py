@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ipuverify._budget import Tolerances
 from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import ExitStatus, Unavailable, UsageError
+from ipuverify._layers import find_layer
 from ipuverify._record.attempt import attempt
 from ipuverify._record.entries import CaseEntry, CaseStatus
 from ipuverify._record.status import Standing, exit_status, standing_of_case
 from ipuverify._spec.case import Case, rows_of
-from ipuverify._spec.layer import find_layer
 from ipuverify._spec.names import TARGETS
 from ipuverify._targets.base import Target
 from ipuverify._words import printable

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import pytest
 
 from ipuverify._errors import UsageError, require_choice
+from ipuverify._layers import find_layer
 from ipuverify._spec.case import Row, rows_of
-from ipuverify._spec.layer import Layer, find_layer
+from ipuverify._spec.layer import Layer
 from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS, SDK_TARGETS, TARGETS
 
 _NEGATED = re.compile(r"\bnot\b\s*(\([^()]*\)|\w+)")

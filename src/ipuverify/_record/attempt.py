@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -73,9 +73,12 @@ class Attempt:
     def explain(self) -> None:
         """Adds the diagnosis to the entry. The graph runs again, so the target must be open."""
         assert self.outcome is not None
+        # A layer makes its module with its operands, and may have made another since. A new check
+        # makes this one again, which must not happen under a trace.
+        check = replace(self.check)
         try:
-            self.entry.message = str(self.check.explained(self.outcome))
-            self.entry.diagnosis = diagnosis(self.check, self.outcome)
+            self.entry.message = str(check.explained(self.outcome))
+            self.entry.diagnosis = diagnosis(check, self.outcome)
         except Exception as error:  # A lost device or a broken stage must not hide the failure.
             reason = first_line(f"{type(error).__name__}: {error}")
             self.entry.diagnosis = [f"stage: not found, as the search for it raised {reason}"]

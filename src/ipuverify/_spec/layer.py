@@ -1,6 +1,5 @@
 """A layer ties a torch reference to the graphs that must agree with it."""
 
-import importlib
 import inspect
 import os
 import runpy
@@ -21,7 +20,10 @@ from ipuverify._spec.operand import ROWS, Operand, token_rows
 from ipuverify._spec.placement import Split
 from ipuverify._words import first_line
 
-__all__ = ["ROWS", "Layer", "Operand", "Stage", "find_layer", "token_rows"]
+__all__ = ["ROWS", "Layer", "Operand", "Stage", "defined_layer", "token_rows"]
+
+# The `source` of a layer that ships with the package.
+BUILT_IN = "ipuverify"
 
 _defined: dict[tuple[str, str], "Layer"] = {}
 
@@ -161,18 +163,16 @@ def _caller() -> str:
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     maker = next(f for f in frames if f.f_globals.get("__name__") not in (__name__, "dataclasses"))
     if maker.f_globals.get("__name__", "").startswith("ipuverify._layers."):
-        return "ipuverify"
+        return BUILT_IN
     # A helper function may make the layer for the file that is being imported.
     imported = next((f for f in frames if f.f_code.co_name == "<module>"), maker)
     scope = (maker if imported.f_globals.get("__name__") == "__main__" else imported).f_globals
     return Path(os.path.relpath(scope.get("__file__", "<stdin>"))).as_posix()
 
 
-def find_layer(name: str, source: str) -> Layer:
-    """The layer that a record or a failure file names. A user's file is run to define it."""
-    if source == "ipuverify":
-        importlib.import_module("ipuverify._layers").load_all()
-    elif (name, source) not in _defined:
+def defined_layer(name: str, source: str) -> Layer:
+    """A user's file is run to define the layer. A built-in one must have been imported."""
+    if source != BUILT_IN and (name, source) not in _defined:
         path = Path(source)
         if path.suffix != ".py" or not path.resolve().is_relative_to(Path.cwd()):
             raise UsageError(f"the layer {name!r} is defined in {source}, outside this folder")

@@ -135,5 +135,5 @@ def _plain(up: Projection, down: Projection, activation: str) -> Form:
         "down": down.weight,
         "down_bias": down.bias_or_zeros(),
     }
-    params = {"intermediate": len(up.weight), "activation": activation}
+    params: dict[str, int | str] = {"intermediate": len(up.weight), "activation": activation}
     return Form(PartKind.MLP, PLAIN_MLP, params, weights)

@@ -167,7 +167,7 @@ def _end(stretch: Stretch) -> str:
 
 def _modules(paths: list[str]) -> list[str]:
     """Neighbours with one parent are called by it: "mlp" for "mlp.gate" and "mlp.experts"."""
-    names = []
+    names: list[str] = []
     for parent, members in groupby(paths, lambda path: path.rpartition(".")[0]):
         siblings = list(members)
         names += [parent] if parent and len(siblings) > 1 else siblings

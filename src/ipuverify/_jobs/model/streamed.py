@@ -171,7 +171,9 @@ def _build(config: PretrainedConfig) -> PreTrainedModel:
         if type(config) in mapping
     ]
     saved_as = [name for name in config.architectures or () if hasattr(transformers, name)]
-    autos = [auto for auto, kind in kinds if not saved_as or kind.__name__ in saved_as]
+    autos = [
+        auto for auto, kind in kinds if not saved_as or getattr(kind, "__name__", None) in saved_as
+    ]
     return (autos[0] if autos else transformers.AutoModel).from_config(
         config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
     )
@@ -183,7 +185,8 @@ def _build_without_weights(config: PretrainedConfig) -> PreTrainedModel:
     def discard(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(discard):
+    # torch's annotation forgets that a hook may return a replacement.
+    with register_module_parameter_registration_hook(discard):  # type: ignore[arg-type]
         return _build(config).eval()
 
 

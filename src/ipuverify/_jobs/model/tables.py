@@ -54,7 +54,7 @@ def comparison(result: ModelResult) -> Table:
             *(_error([part for part in one.parts if part.kind == kind]) for kind in _COMPARED),
             _headroom(one.parts) or "-",
             f"{one.effect.agreeing / one.effect.tokens:.1%}" if one.effect else "-",
-            _figure(one.effect and one.effect.divergence),
+            _figure(one.effect.divergence if one.effect else None),
         ]
         for one in result.choices
     ]
@@ -120,8 +120,10 @@ def _chart(caption: str, lines: Mapping[str, Iterable[tuple[int, float | None]]]
         for name, points in lines.items()
     }
     shown = {name: points for name, points in series.items() if points}
-    labels = {"x_label": "layer", "y_label": "relative error"}
-    return [Chart(caption=caption, series=shown, logarithmic=True, **labels)] if shown else []
+    chart = Chart(
+        caption=caption, x_label="layer", y_label="relative error", series=shown, logarithmic=True
+    )
+    return [chart] if shown else []
 
 
 def _column(part: PartResult) -> str:
