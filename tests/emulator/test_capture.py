@@ -105,6 +105,12 @@ def test_a_scope_around_a_graph_is_in_the_path_once(run):
     assert of(captured, "relu")[0].origin.module == "outer/relu"
 
 
+def first_source(captured, tensor):
+    while tensor.origin.inputs:
+        tensor = parents(captured, tensor)[0]
+    return tensor
+
+
 def test_inputs_are_followed_through_loops_calls_and_remote_buffers(looped):
     captured, _ = looped
     for n, product in enumerate(of(captured, "mul")):
@@ -113,10 +119,9 @@ def test_inputs_are_followed_through_loops_calls_and_remote_buffers(looped):
         np.testing.assert_array_equal(
             captured.array(product), captured.array(x) * captured.array(gain)
         )
-        variable = captured.stored_as(gain)
+        variable = first_source(captured, gain)
         assert variable.origin.name == f"block.{n}.scale.gain"
         assert line(variable).startswith("gain = self.add_variable_input")
-        assert captured.stored_as(x) is None
 
 
 def test_a_weight_is_stored_once_however_often_it_is_used(tmp_path):

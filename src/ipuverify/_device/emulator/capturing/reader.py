@@ -15,13 +15,7 @@ import numpy as np
 from ipuverify._errors import UsageError
 
 from .folder import arrays_file, checked_header, index_file, stored_dtype
-from .tensors import CapturedRun, CapturedTensor, TensorRole
-
-# These hand on the values of their first input, in another place or order.
-_CARRIERS = frozenset(
-    "remote_load remote_store all_gather all_gather_strided reshape transpose slice identity "
-    "detach".split()
-)
+from .tensors import CapturedRun, CapturedTensor
 
 
 @dataclass
@@ -119,13 +113,6 @@ class Capture:
         """The values on every replica, with the replicas first."""
         rows = [self.row(tensor, number) for number in range(len(tensor.rows))]
         return np.stack([rows[number] for number in tensor.row_of])
-
-    def stored_as(self, tensor: CapturedTensor) -> CapturedTensor | None:
-        """The variable or constant that `tensor` is, or of which it is a load, gather or view."""
-        tensors = self.tensors
-        while tensor.origin.op in _CARRIERS and tensor.origin.inputs:
-            tensor = tensors[tensor.origin.inputs[0]]
-        return tensor if tensor.origin.role in (TensorRole.VARIABLE, TensorRole.CONSTANT) else None
 
     def __repr__(self) -> str:
         return f"Capture({str(self.folder)!r})"
