@@ -96,13 +96,10 @@ class _CppClass:
         tensors = [gcg().get_tensor(inputs[i]) if i in inputs else None for i in slots]
         own = [value for value in arguments if not isinstance(value, _OpSettings)]
         result = stand_in(*tensors, *own, **keywords)
-        made = (
-            []
-            if result is None
-            else list(result)
-            if isinstance(result, (tuple, list))
-            else [result]
-        )
+        if isinstance(result, (tuple, list)):
+            made = list(result)
+        else:
+            made = [] if result is None else [result]
         if len(made) != len(outputs) or not all(isinstance(t, Tensor) for t in made):
             raise TypeError(
                 f"the stand-in for {self._name} must return a popxl tensor for each of the op's "
