@@ -249,3 +249,13 @@ def test_gradients_are_paired_through_a_loss_scale(example, port, summed):
     assert found.ok == summed
     assert sum(pair.op.startswith("the gradient of") for pair in found.pairs) >= 3
     assert summed or found.faults[0].last_good.op.startswith("the gradient of")
+
+
+def test_a_right_tensor_is_not_blamed_for_being_like_the_result():
+    def capped(x):
+        return linear(x, UP).tanh()
+
+    up = linear(X, UP)
+    assert locate({"up": up, "y": up.tanh()[-1:]}, capped, X).ok
+    assert [each.name for each in locate({"up": up, "y": up * 0}, capped, X).faults] == ["y"]
+    assert [each.name for each in locate({"up": up}, capped, X).faults] == ["up"]

@@ -116,6 +116,16 @@ class Program:
     def results(self) -> list[CapturedTensor]:
         return [each for each in self.distinct if each.origin.role is TensorRole.RESULT]
 
+    @cached_property
+    def sent(self) -> list[CapturedTensor]:
+        """The results, less an optimiser's state, which is much like every gradient."""
+        return [each for each in self.results if each.origin.op != "updated_variable"]
+
+    @cached_property
+    def last(self) -> list[CapturedTensor]:
+        """The tensors whose values the program ends with."""
+        return list(map(self.behind, self.sent) if self.has_dataflow else self.tensors[-1:])
+
     def site(self, tensor: CapturedTensor) -> Hashable:
         """The same for each run of one op: in another layer, micro-batch or step."""
         if tensor not in self._sites:

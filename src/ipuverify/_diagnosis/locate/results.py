@@ -92,10 +92,7 @@ def _anywhere(node: Node, search: Search, trace: Trace) -> Iterator[Family]:
     yield from (Family(each.tensors) for each in search.families(node))
     yield from (Family([each]) for each in search.program.similar(magnitudes))
     program = search.program
-    # Not an optimiser's state, which is much like every gradient.
-    sent = [each for each in program.results if each.origin.op != "updated_variable"]
-    last = map(program.behind, sent) if program.has_dataflow else program.tensors[-1:]
-    yield from search.grouped(filter(is_real, [*last, *sent]))
+    yield from search.grouped(filter(is_real, [*program.last, *program.sent]))
 
 
 def _fate(node: Node) -> Fate:

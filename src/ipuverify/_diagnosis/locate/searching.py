@@ -284,12 +284,21 @@ class _Attempt:
     def _may_be_wrong(self, layout: Layout) -> bool:
         """Whether the likeness is evidence of a fault, and has no plainer reason."""
         tensor = layout.tensors[-1]
-        if self.node.is_leaf or self.strict:
-            return self.node.is_leaf or not is_stored(tensor)
+        if self.node.is_leaf:
+            return True
+        if self.strict:
+            return not is_stored(tensor) and not self._only_leads_here(tensor)
         # A sum is much like its own larger term.
         earlier = (each for node in self.node.upstream for each in _held(node)[:1])
         precedes = any(tensor.id < each.id and not is_stored(each) for each in earlier)
         return not (precedes and self.program.has_dataflow) and not self.search.is_claimed(layout)
+
+    def _only_leads_here(self, tensor: CapturedTensor) -> bool:
+        """A result may be much like its own operand, which is at fault only if it is last."""
+        behind = self.program.behind
+        pairs = (pair for each in self.node.upstream for pair in each.partners.passing)
+        right = {behind(each) for pair in pairs if pair.scale == 1 for each in pair.layout.tensors}
+        return behind(tensor) in right and behind(tensor) not in self.program.last
 
     def gathered(self, layout: Layout) -> Gathered:
         return Gathered(layout, self.program, self.shape, masks=not self.strict)
