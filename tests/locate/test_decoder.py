@@ -82,8 +82,9 @@ def test_a_reference_that_goes_further_than_the_program_is_no_pass(decoder):
     assert "no pair fails, but the program lacks the reference's result" in str(found)
 
 
-def test_a_capture_that_was_cut_short_is_no_pass(decoder):
+@pytest.mark.parametrize("limit", [1e-4, 1.4e-4])
+def test_a_capture_that_was_cut_short_is_neither_a_pass_nor_a_failure(decoder, limit):
     with pytest.warns(UserWarning):
-        run = decoder(max_gigabytes=1e-4)
+        run = decoder(max_gigabytes=limit)
     found = locate(*run.call)
     assert found.status == "inconclusive" and "incomplete" in found.summary

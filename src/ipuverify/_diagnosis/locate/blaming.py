@@ -96,6 +96,8 @@ class Blame:
                 next(filter(self.program.computes, chain), None) or chain[-1 - (len(chain) > 1)]
             )
             self._add(culprit, node, spoilt.verdict, spoilt.pair)
+        elif self.program.recording.incomplete:
+            return  # The result's true partner may be among the tensors that were not kept.
         elif ending.fate is Fate.WRONG and doubt:
             self._from_pair(node, doubt)
         elif ending.fate is Fate.MISSING:

@@ -15,7 +15,10 @@ from ipuverify._diagnosis.locate.searching import Search
 
 
 def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: Options) -> Located:
-    program, blame = search.program, Blame(search, nodes)
+    program = search.program
+    if program.recording.incomplete:
+        nodes = _within_reach(nodes)
+    blame = Blame(search, nodes)
     faults = blame.faults(endings)
     missing = tuple(each.name for each in endings if each.fate is Fate.MISSING)
     statuses = [VerdictStatus.PASS, *(fault.verdict.status for fault in faults)]
@@ -45,6 +48,15 @@ def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: 
         emulated=program.has_dataflow,
         incomplete=program.recording.incomplete,
     )
+
+
+def _within_reach(nodes: list[Node]) -> list[Node]:
+    """Up to the one whose partner was made last. Past a capture's end, any pair is a false one."""
+    made = [
+        max((pair.tensor.id for pair in node.partners.anchors if not node.is_leaf), default=-1)
+        for node in nodes
+    ]
+    return nodes[: made.index(max(made)) + 1]
 
 
 def _longest_gap(program: Program, blame: Blame) -> tuple[int, CapturedTensor | None]:
