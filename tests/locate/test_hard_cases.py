@@ -96,7 +96,11 @@ def test_a_result_is_judged_in_any_layout(layout):
     assert status(one_shard) != "pass"
 
 
-@pytest.mark.parametrize("wrong", [lambda y: y * 1.01, torch.zeros_like], ids=["gain", "zeros"])
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda y: y * 1.01, torch.zeros_like, lambda y: torch.cat([y[:3], y[3:].flip(1)])],
+    ids=["gain", "zeros", "most_rows"],
+)
 def test_every_copy_is_judged_and_the_wrong_one_is_named(wrong):
     y = linear(X, UP)
     (fault,) = locate({"y": torch.stack([y, y, wrong(y), y])}, linear, X, UP, replica_axis=0).faults

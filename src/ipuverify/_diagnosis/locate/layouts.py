@@ -281,7 +281,18 @@ def _completed(placed: Placed, unlike: Array, blank: Array) -> Placed:
             copies[holder] = min(
                 found.values(), key=lambda each, h=h: unlike[each[0], h, each[1]].mean()
             )
-    return found | copies
+    return found | copies | _damaged_copies(found, len(unlike))
+
+
+def _damaged_copies(found: Placed, count: int) -> Placed:
+    """Beside a replica that has all `count` blocks, one that has only some in those places."""
+    complete = {holder.tensor: each for holder, each in found.items() if len(each[0]) == count}
+    copies = {}
+    for holder, (ours, theirs) in found.items():
+        whole = complete.get(holder.tensor)
+        if whole and np.array_equal(whole[1][ours], theirs):
+            copies[holder] = whole
+    return copies
 
 
 def _filled(placed: Placed, missing: Array, places: int) -> Placed:
