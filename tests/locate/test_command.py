@@ -90,18 +90,19 @@ def test_a_reference_gets_the_inputs_that_the_capture_holds(run, tmp_path, name,
     assert run("capture", "--reference", f"{name}_reference:f")[0] == status
 
 
-def test_a_loss_that_is_halved_on_its_way_to_the_host_fails():
+@pytest.mark.parametrize(("reference", "divisor"), [(torch.sum, 2), (torch.tanh, np.nan)])
+def test_a_result_that_is_spoilt_on_its_way_to_the_host_fails(reference, divisor):
     x = torch.linspace(0, 3, 16)
     with capture() as captured:
         import popxl
 
         ir = popxl.Ir()
         with ir.main_graph:
-            loss = popxl.ops.sum(popxl.variable(x.numpy())) / 2
-            popxl.ops.host_store(popxl.d2h_stream(loss.shape, loss.dtype), loss)
+            y = getattr(popxl.ops, reference.__name__)(popxl.variable(x.numpy())) / divisor
+            popxl.ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
         with popxl.Session(ir, "ipu_hw") as session:
             session.run()
-    assert [each.op for each in locate(captured, torch.sum, x).faults] == ["div"]
+    assert [each.op for each in locate(captured, reference, x).faults] == ["div"]
 
 
 @pytest.mark.parametrize(

@@ -134,12 +134,18 @@ def _spoilt(node: Node, sources: list[Pair], anchors: Anchors, trace: Trace) -> 
         moved = program.behind(each) in tensors
         if probe.partners.doubt and (moved or probe.partners.doubt.layout.unlikeness < 2 * ALIKE):
             anchors.describe(probe, trace)
+        elif alike and _has_nan(program, each) and not any(_has_nan(program, t) for t in tensors):
+            return Spoilt(each, _failure("what the host gets has NaN, and the result has none"))
         elif probe.partners.passing and (not alike or _keeps_order(probe.partners, in_order)):
             return None
         elif not (alike and moved) and not (few and math.prod(each.shape) == node.tensor.numel()):
             continue
         found.append(_spoilt_as(each, probe.partners))
     return next(iter(found), None)
+
+
+def _has_nan(program: Program, tensor: CapturedTensor) -> bool:
+    return any(np.isnan(array).any() for array in program.arrays(tensor).values())
 
 
 def _keeps_order(partners: Partners, was_in_order: bool) -> bool:
