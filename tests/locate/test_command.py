@@ -113,6 +113,9 @@ def test_a_result_that_is_spoilt_on_its_way_to_the_host_fails(reference, divisor
         ("notes.txt --reference torch:tanh", "cannot read notes.txt"),
         ("pickled.npz --reference torch:tanh", "cannot read pickled.npz"),
         ("dump.npz --reference torch.nn.functional:silu", "give --inputs FILE.npz"),
+        ("dump.npz --reference torch:tanh", "give --inputs FILE.npz"),
+        ("damaged.npz --reference torch:tanh", "cannot read damaged.npz"),
+        ("dump.npz --reference torch:tanh --inputs damaged.npz", "cannot read damaged.npz"),
         ("dump.npz --reference torch:tanh --inputs notes.txt", "cannot read notes.txt"),
         ("dump.npz --reference torch:dot --inputs dump.npz", "torch:dot raised TypeError"),
         ("dump.npz --reference torch:tanh --replica-axis 3", "no replicas along axis 3"),
@@ -122,6 +125,10 @@ def test_bad_input_gets_one_line(run, tmp_path, arguments, words):
     (tmp_path / "notes.txt").write_text("no arrays here")
     np.savez("pickled.npz", y=np.array([{}], object))
     np.savez("dump.npz", y=np.ones(4))
+    np.savez_compressed("damaged.npz", y=np.arange(1000.0))
+    with open("damaged.npz", "r+b") as file:
+        file.seek(50)
+        file.write(b"\xff" * 50)
     status, text = run(*arguments.split())
     assert status == 2 and words in text and len(text.splitlines()) == 1
 

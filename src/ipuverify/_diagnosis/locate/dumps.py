@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,7 @@ def from_file(path: Path, replica_axis: int | None) -> Dump:
         ValueError,
         EOFError,
         zipfile.BadZipFile,
+        zlib.error,
         safetensors.SafetensorError,
     ) as error:
         raise UsageError(f"cannot read {path} as .npz or safetensors: {error}") from None

@@ -2,6 +2,7 @@
 
 import inspect
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,12 +103,7 @@ def _own(request: LocateRequest, program: Program) -> Call:
         return reference, _arrays(request.inputs)
     if request.token_ids:
         return reference, [torch.tensor([request.token_ids])]
-    function = reference.forward if isinstance(reference, torch.nn.Module) else reference
-    needed = [
-        each.name
-        for each in inspect.signature(function).parameters.values()
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
+    needed = _required_arguments(reference)
     loaded = [each for each in program.inputs if each.run == 0]
     if needed and (len(loaded) != len(needed) or any(len(each.rows) > 1 for each in loaded)):
         raise UsageError(
@@ -117,9 +113,24 @@ def _own(request: LocateRequest, program: Program) -> Call:
     return reference, [program.recording.row(each, 0) for each in loaded[: len(needed)]]
 
 
+def _required_arguments(reference: Callable[..., Any]) -> list[str]:
+    function = reference.forward if isinstance(reference, torch.nn.Module) else reference
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # torch's built-in functions have no signature
+        raise UsageError(
+            "the reference does not say what it takes; give --inputs FILE.npz or --token-ids"
+        ) from None
+    return [
+        each.name
+        for each in parameters
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+
+
 def _arrays(path: Path) -> list[np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as file:
             return list(file.values())
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot read {path} as .npz: {first_line(str(error))}") from None
