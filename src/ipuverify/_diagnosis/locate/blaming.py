@@ -9,7 +9,7 @@ from ipuverify._budget.formats import HALF
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
 from ipuverify._diagnosis.locate.gathering import GROSS
-from ipuverify._diagnosis.locate.layouts import ALIKE
+from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.program import Program, contents, is_real, is_stored
@@ -226,7 +226,7 @@ class Blame:
             for each in chain
             for stored in self.program.stored_for(each)
             if stored.origin.role is TensorRole.VARIABLE and stored not in self.explained
-            if math.prod(stored.shape) > 1 and max(row.largest for row in stored.rows) < 5e3
+            if math.prod(stored.shape) > 1 and max(row.largest for row in stored.rows) < -MASKED
         ]
 
     def _add_unpaired(

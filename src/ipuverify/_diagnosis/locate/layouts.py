@@ -54,7 +54,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Layout:
-    """Pieces that cover the same elements of the reference are copies.
+    """Where a reference's tensor lies in the program. "Ours" is always the reference's side, and
+    "theirs" the program's. Pieces that cover the same elements of the reference are copies.
 
     Attributes:
         share: of the reference's elements that have a place.

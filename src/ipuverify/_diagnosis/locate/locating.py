@@ -1,4 +1,4 @@
-"""`locate`."""
+"""Opens a capture or a dump, settles the options, and traces the reference."""
 
 import dataclasses
 import functools

@@ -15,6 +15,9 @@ from ipuverify._diagnosis.locate.gathering import Gathered
 from ipuverify._diagnosis.locate.layouts import Layout
 from ipuverify._diagnosis.locate.program import dtype_of
 
+# A measured gain is taken for a round factor if it is within this share of it.
+_ROUND_WITHIN = 0.02
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -82,7 +85,8 @@ def nearest_scale(gain: float, scales: Collection[float]) -> float:
 def round_scale(gain: float) -> float:
     """The nearest factor that a program may mean: a count, its root, or one over either."""
     size = max(gain, 1 / gain)
-    whole = round(size) if abs(size / round(size) - 1) < 0.02 else math.sqrt(round(size**2))
+    is_whole = abs(size / round(size) - 1) < _ROUND_WITHIN
+    whole = round(size) if is_whole else math.sqrt(round(size**2))
     power = 2.0 ** round(math.log2(size))
-    chosen = power if abs(size / power - 1) < 0.02 else whole
+    chosen = power if abs(size / power - 1) < _ROUND_WITHIN else whole
     return chosen if gain > 1 else 1 / chosen
