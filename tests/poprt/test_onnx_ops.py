@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ipuverify import compare
 from ipuverify._device.emulator.onnx_graph import Model, SessionChoices, graphcore, standard
-from ipuverify._jobs.onnx.reading import Reading, to_tensor
+from ipuverify._jobs.onnx.reading import Interpreter, to_tensor
 from ipuverify._jobs.onnx.reading.nodes import GRAPHCORE, OPS
 
 # A tuple is the shape of a float input that is drawn. Anything else is a constant.
@@ -111,7 +111,7 @@ def verdict_on(results, model, arrays, **options):
 
     def reference(*tensors):
         values = dict(zip(arrays, tensors, strict=True))
-        Reading(model).step(node, values)
+        Interpreter(model).step(node, values)
         return tuple(values[name] for name in node.output)
 
     actual = tuple(map(to_tensor, results))
@@ -185,7 +185,7 @@ def test_later_opsets_and_functions_read_as_onnx_runtime_runs_them(opset, text):
     [y] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
 
     def reference(x: torch.Tensor):
-        values, reading = {"x": x}, Reading(model)
+        values, reading = {"x": x}, Interpreter(model)
         for node in model.graph.node:
             reading.step(node, values)
         return values["y"]

@@ -13,7 +13,7 @@ from ipuverify._device.emulator import SdkError
 from ipuverify._device.emulator.capturing import TensorRole, capture
 from ipuverify._device.graphs.poprt.builder import Graph
 from ipuverify._device.onnx_protos import lines_of
-from ipuverify._jobs.onnx.reading import Reading
+from ipuverify._jobs.onnx.reading import Interpreter
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_loop_reads_as_torch_as_it_runs(builder, session):
     outputs = decoder(builder, 4, stop_at=3)
     expected, model = session(outputs, ROWS), onnx.load_from_string(builder.getModelProto())
     values = {"rows": torch.from_numpy(ROWS["rows"]), "two": torch.tensor([2, 2]).half()}
-    reading = Reading(model)
+    reading = Interpreter(model)
     for node in model.graph.node:
         reading.step(node, values)
     assert [values[name].tolist() for name in outputs] == expected

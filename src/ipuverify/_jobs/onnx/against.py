@@ -17,7 +17,7 @@ from ipuverify._diagnosis.locate import Located, labelled, locate
 from ipuverify._jobs.onnx import precision
 from ipuverify._jobs.onnx.files import CONSTANTS, MOVERS, LoadedFile
 from ipuverify._jobs.onnx.ranges import Measured, Ranges, label_of
-from ipuverify._jobs.onnx.reading import Primitive, Reading
+from ipuverify._jobs.onnx.reading import Interpreter, Primitive
 from ipuverify._jobs.onnx.tables import worked_out
 
 
@@ -78,7 +78,7 @@ class Original:
                 return primitive.run(torch.float32 if is_wide else torch.float16)
 
         def reference(*inputs: Tensor) -> dict[str, Tensor]:
-            reading = Reading(self.file.model, run)
+            reading = Interpreter(self.file.model, run)
             values = {**self._weights, **dict(zip(self._inputs, inputs, strict=True))}
             for node in self.file.nodes:
                 reading.step(node, values)

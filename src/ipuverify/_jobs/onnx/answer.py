@@ -16,9 +16,9 @@ from ipuverify._diagnosis.locate.answer import shortened
 from ipuverify._jobs.onnx.against import Original
 from ipuverify._jobs.onnx.files import MOVERS, LoadedFile
 from ipuverify._jobs.onnx.judging import LEAST_HEADROOM, JudgedNode
-from ipuverify._jobs.onnx.ranges import HALF_MAX
 from ipuverify._jobs.onnx.reading import describe
 from ipuverify._record.entries import Chart, Section, Table
+from ipuverify._spec.data import HALF_MAX
 from ipuverify._words import count, listed, percent, printable, table, tallied
 
 # So that the answer fits on a screen. The page has every node.
@@ -26,7 +26,7 @@ _MOST_FURTHER = 5
 
 
 @dataclass(frozen=True)
-class Answer:
+class FileAnswer:
     """`found` is what holding the file to its `original` gave."""
 
     file: LoadedFile

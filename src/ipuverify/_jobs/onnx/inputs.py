@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from ipuverify._device.calling import Arrays
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.files import LoadedFile
-
-Arrays = dict[str, np.ndarray]
 
 
 def read_arrays(path: Path) -> Arrays:

@@ -12,8 +12,9 @@ from ipuverify._budget import Verdict, VerdictStatus, compare
 from ipuverify._device.onnx_protos import read_by, subgraphs
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.files import LoadedFile
-from ipuverify._jobs.onnx.ranges import HALF_MAX, Ranges
-from ipuverify._jobs.onnx.reading import Reading
+from ipuverify._jobs.onnx.ranges import Ranges
+from ipuverify._jobs.onnx.reading import Interpreter
+from ipuverify._spec.data import HALF_MAX
 
 # One set of inputs seldom shows the largest values. Inputs twice as large make a square 4 times so.
 LEAST_HEADROOM = 4
@@ -39,7 +40,7 @@ def judge_nodes(
     options: Mapping[str, Any],
 ) -> list[JudgedNode]:
     """`values` has the inputs, weights and results of `fetched`, and gains those of other nodes."""
-    reading, judged = Reading(file.model), []
+    reading, judged = Interpreter(file.model), []
     on_device = {node.output[0] for node in fetched}
     spoilt = _has_nan(file.results, values)
     for node in file.nodes:
@@ -66,7 +67,10 @@ def _has_nan(names: Sequence[str], values: Mapping[str, Tensor]) -> bool:
 
 
 def _judge(
-    reading: Reading, node: onnx.NodeProto, values: Mapping[str, Tensor], options: Mapping[str, Any]
+    reading: Interpreter,
+    node: onnx.NodeProto,
+    values: Mapping[str, Tensor],
+    options: Mapping[str, Any],
 ) -> Verdict:
     names = read_by(node)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from ipuverify._device.onnx_protos import read_by
 from ipuverify._diagnosis.locate import Kind, Located
 from ipuverify._jobs.onnx.files import CONSTANTS, LoadedFile
-from ipuverify._jobs.onnx.ranges import HALF_MAX, Measured, Ranges
+from ipuverify._jobs.onnx.ranges import Measured, Ranges
+from ipuverify._spec.data import HALF_MAX
 
 
 def beyond_float16(original: Ranges) -> set[Measured]:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ipuverify._jobs.onnx.files import LoadedFile
-from ipuverify._jobs.onnx.reading import Primitive, Reading
+from ipuverify._jobs.onnx.reading import Interpreter, Primitive
 
-HALF_MAX = torch.finfo(torch.float16).max
 # A mask reaches a softmax through these, which hand on a very negative value or drop it.
 _CARRIERS = frozenset(
     """Add Cast CastLike Clip Concat Expand Flatten Gather Identity Max Remap Reshape Slice Squeeze
@@ -55,7 +54,7 @@ class Ranges:
         self.steps: dict[str, Measured] = {}
         # By id. Each tensor is kept, so that no other takes its id.
         self._makers: dict[int, tuple[Tensor, Measured]] = {}
-        reading, values = Reading(file.model, self._measure), dict(given)
+        reading, values = Interpreter(file.model, self._measure), dict(given)
         for node in file.nodes:
             reading.step(node, values)
         self.floats = {name for name, x in values.items() if any(map(_is_float, _tensors(x)))}

@@ -4,12 +4,12 @@ import onnx
 import torch
 from torch import Tensor
 
+from ipuverify._device.calling import Arrays
 from ipuverify._device.emulator import SdkError
 from ipuverify._device.onnx_protos import read_by
 from ipuverify._device.worker.program import COMPILERS, Program, Refused
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.files import NEVER_RUN, LoadedFile, with_inner_nodes
-from ipuverify._jobs.onnx.inputs import Arrays
 from ipuverify._jobs.onnx.reading import to_tensor
 from ipuverify._targets.base import Target
 from ipuverify._targets.sdk import GraphError

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ipuverify._device.onnx_protos import read_by
 from ipuverify._jobs.onnx.files import CONSTANTS, MOVERS, LoadedFile
-from ipuverify._jobs.onnx.reading import Reading
+from ipuverify._jobs.onnx.reading import Interpreter
 
 # Two roundings to float16: of a constant's ingredients by the exporter, and of the constant itself.
 _ROUNDED_TWICE = 2 * 2.0**-11
@@ -48,7 +48,7 @@ def _allowed(file: LoadedFile, last: onnx.NodeProto, values: Mapping[str, Tensor
             nodes.insert(0, node)
 
     def result(factor: float) -> Tensor:
-        reading = Reading(file.model, lambda primitive: primitive.run(torch.float32))
+        reading = Interpreter(file.model, lambda primitive: primitive.run(torch.float32))
         moved = {name: values[name].float() * factor for name in wanted if _is_float(values, name)}
         own = {**values, **moved}
         for node in nodes:

@@ -14,7 +14,7 @@ from ipuverify._budget.formats import name_of
 from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._jobs.onnx import inputs
 from ipuverify._jobs.onnx.against import Original
-from ipuverify._jobs.onnx.answer import Answer
+from ipuverify._jobs.onnx.answer import FileAnswer
 from ipuverify._jobs.onnx.files import load_file
 from ipuverify._jobs.onnx.judging import judge_nodes
 from ipuverify._jobs.onnx.ranges import Ranges
@@ -70,7 +70,7 @@ def verify_onnx(request: OnnxRequest, target: Target) -> ExitStatus:
         values |= run_file(file, arrays, wanted, target, request.partials, request.seed)
         nodes = judge_nodes(file, values, fetched, ranges, options)
         found = original.locate(file, values, options) if original else None
-        answer = Answer(file, values, nodes, original, found)
+        answer = FileAnswer(file, values, nodes, original, found)
         record.add(*_entries(answer, request, tolerances), answer.section())
     print(*answer.lines(), *record.summary(table=False), sep="\n")
     return record.status
@@ -100,7 +100,7 @@ def _options(request: OnnxRequest, target: Target) -> dict[str, Any]:
     }
 
 
-def _entries(answer: Answer, request: OnnxRequest, tolerances: Tolerances) -> list[Entry]:
+def _entries(answer: FileAnswer, request: OnnxRequest, tolerances: Tolerances) -> list[Entry]:
     """A row for each op and type, and in it a case for each node."""
     rows: dict[tuple[str, str], RowEntry] = {}
 

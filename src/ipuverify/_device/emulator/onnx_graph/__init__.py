@@ -18,8 +18,8 @@ from ..ops.collectives import Group
 from ..replicas import Value
 from . import standard
 from .loading import load
-from .recording import Recorder
-from .scope import Running, Scope
+from .recording import GraphRecorder
+from .scope import RunState, Scope
 from .settings import SessionChoices
 
 __all__ = ["Model", "SessionChoices"]
@@ -37,7 +37,7 @@ class Model:
         # The shape on the host of each initializer.
         self.weights: dict[str, tuple[int, ...]] = {}
         self._variables: dict[str, Value] = {}
-        self._recorder: Recorder | None = None
+        self._recorder: GraphRecorder | None = None
         initializers = {each.name: each for each in graph.initializer}
         used = self._used = names_used(graph)
         # PopART skips the others, and PopTransformer's tied weights rely on that.
@@ -89,7 +89,7 @@ class Model:
         if writer := capturing.current_writer():
             values = self._run_captured(writer, fpu, streamed, outputs)
         else:
-            values = self._scope.run(Running(fpu), {**self._variables, **streamed})
+            values = self._scope.run(RunState(fpu), {**self._variables, **streamed})
         return [replicas.to_host(values[name], self.specs[name].dtype) for name in outputs]
 
     def _run_captured(
@@ -100,7 +100,7 @@ class Model:
         outputs: Sequence[str],
     ) -> dict[str, Value]:
         if self._recorder is None or self._recorder.writer is not writer:
-            self._recorder = Recorder(writer)
+            self._recorder = GraphRecorder(writer)
         recorder = self._recorder
         described = capturing.CapturedRun(
             replicas=self.settings.replicas,
@@ -113,7 +113,7 @@ class Model:
         with writer.run(described):
             for name, value in streamed.items():
                 recorder.given(name, value, self.specs[name], capturing.TensorRole.INPUT)
-            values = self._scope.run(Running(fpu, recorder), {**self._variables, **streamed})
+            values = self._scope.run(RunState(fpu, recorder), {**self._variables, **streamed})
             for name in outputs:
                 recorder.result(name, self._scope.recorded(recorder, name, values))
         return values

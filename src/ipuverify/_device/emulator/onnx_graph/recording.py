@@ -25,7 +25,7 @@ from .settings import Lowered
 _LAYOUT = ("axes", "axis", "group", "operator", "permutation", "shape")
 
 
-class Recorder:
+class GraphRecorder:
     """Knows values by their arrays, so that the dataflow is followed into and out of subgraphs."""
 
     def __init__(self, writer: CaptureWriter) -> None:

@@ -16,7 +16,7 @@ from ..ops import Call, Spec
 from ..replicas import Value
 from . import graphcore, standard
 from .loading import Loaded
-from .recording import Recorder
+from .recording import GraphRecorder
 from .settings import SessionChoices
 
 # A tensor that decides a shape has an element or two for each axis. Larger ones are not looked at.
@@ -24,11 +24,11 @@ _LONGEST_SHAPE = 64
 _ITERATION, _CONDITION = Spec((), np.dtype("int32")), Spec((), np.dtype(bool))
 
 
-class Running(NamedTuple):
+class RunState(NamedTuple):
     """What every step of one run shares."""
 
     fpu: Fpu
-    recorder: Recorder | None = None
+    recorder: GraphRecorder | None = None
 
 
 class _Origin(NamedTuple):
@@ -47,7 +47,7 @@ class Scope:
         self._origins: ChainMap[str, _Origin] = outer._origins.new_child() if outer else ChainMap()
         # The types in which the matmuls accumulate, those of the subgraphs too.
         self.partials: set[np.dtype] = outer.partials if outer else set()
-        self._steps: list[Step] = []
+        self._steps: list[NodeStep] = []
 
     def declare(self, name: str, spec: Spec, maker: onnx.TensorProto | None = None) -> None:
         """An input or a variable. It hides any tensor of the same name in an outer graph."""
@@ -88,13 +88,13 @@ class Scope:
             known = self._constants(inputs)
             if isinstance(step, _Primitive) and step.foldable and known.keys() == set(inputs):
                 # On the host, as in PopART. Later shapes may depend on the result.
-                folded = step.run(Running(Fpu(hardware=False)), known)
+                folded = step.run(RunState(Fpu(hardware=False)), known)
                 self._origins.update(zip(node.output, (_Origin(each, step) for each in folded)))
             else:
                 self._origins.update(dict.fromkeys(node.output, _Origin()))
                 self._steps.append(step)
 
-    def run(self, running: Running, given: Mapping[str, Value]) -> dict[str, Value]:
+    def run(self, running: RunState, given: Mapping[str, Value]) -> dict[str, Value]:
         """Every value, given those of the inputs, the variables and any outer graph."""
         values, recorder = {**given, **self._constants(self._origins.maps[0])}, running.recorder
         for step in self._steps:
@@ -107,7 +107,7 @@ class Scope:
         return values
 
     def recorded(
-        self, recorder: Recorder, name: str, values: Mapping[str, Value]
+        self, recorder: GraphRecorder, name: str, values: Mapping[str, Value]
     ) -> CapturedTensor:
         """A tensor's entry in the capture. A weight or constant gets one when it is first read."""
         value, maker = values[name], self._origins[name].maker
@@ -136,7 +136,7 @@ class Scope:
         return np.array(spec.shape if node.op_type == "Shape" else spec.size, np.int64)
 
 
-class Step:
+class NodeStep:
     """A node, checked against its scope. `outputs` describes its results."""
 
     outputs: Sequence[Spec]
@@ -145,11 +145,11 @@ class Step:
         self.scope, self.node = scope, node
         self.inputs = [name for name in node.input if name]
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         raise NotImplementedError
 
 
-class _Primitive(Step):
+class _Primitive(NodeStep):
     """One entry of the op table."""
 
     def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
@@ -166,7 +166,7 @@ class _Primitive(Step):
         self.inputs = self.inputs[: self.lowered.operands]
         self._specs = [scope.specs[name] for name in self.inputs]
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         return self._apply(running.fpu, [values[name] for name in self.inputs])
 
     def _apply(self, fpu: Fpu, given: Sequence[Value]) -> Sequence[Value]:
@@ -183,7 +183,7 @@ class _KVCache(_Primitive):
         spec = self.outputs[0]
         self._state = scope.everywhere(np.full(spec.shape, np.nan, spec.dtype))
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         given = [*(values[name] for name in self.inputs), self._state]
         [self._state] = self._apply(running.fpu, given)
         return [self._state]
@@ -192,7 +192,7 @@ class _KVCache(_Primitive):
 class _Body:
     """The subgraph in an attribute. As in PopART, its inputs take the types that they are given."""
 
-    def __init__(self, step: Step, attribute: str, given: Sequence[Spec]) -> None:
+    def __init__(self, step: NodeStep, attribute: str, given: Sequence[Spec]) -> None:
         graph, outer = standard.attributes_of(step.node).get(attribute), step.scope
         if not isinstance(graph, onnx.GraphProto):
             raise SdkError(f"the attribute {attribute} must be a graph")
@@ -212,7 +212,7 @@ class _Body:
 
     def run(
         self,
-        running: Running,
+        running: RunState,
         outer: Mapping[str, Value],
         given: Sequence[Value],
         turn: int | None = None,
@@ -223,17 +223,17 @@ class _Body:
         return [values[name] for name in self._results]
 
 
-class _Call(Step):
+class _Call(NodeStep):
     def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
         super().__init__(scope, node)
         self._body = _Body(self, "callee", [scope.specs[name] for name in node.input])
         self.outputs = self._body.outputs
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         return self._body.run(running, values, [values[name] for name in self.node.input])
 
 
-class _If(Step):
+class _If(NodeStep):
     def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
         super().__init__(scope, node)
         self._branches = _Body(self, "else_branch", []), _Body(self, "then_branch", [])
@@ -241,11 +241,11 @@ class _If(Step):
         if self.outputs != self._branches[1].outputs:
             raise SdkError("its branches differ in the types or shapes of their outputs")
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         return self._branches[_agreed(values[self.node.input[0]])].run(running, values, [])
 
 
-class _Loop(Step):
+class _Loop(NodeStep):
     """Outputs beyond the carried ones have a row for each trip, and zeros after an early end."""
 
     def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
@@ -264,7 +264,7 @@ class _Loop(Step):
         self._rows = 0 if limit is None else limit.item()
         self.outputs = [*carried, *(Spec((self._rows, *s.shape), s.dtype) for s in self._scans)]
 
-    def run(self, running: Running, values: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, running: RunState, values: Mapping[str, Value]) -> Sequence[Value]:
         limit, condition, *names = self.node.input
         trips = _agreed(values[limit]) if limit else np.iinfo(np.int32).max
         going = values[condition] if condition else self.scope.everywhere(np.array(True))
@@ -281,7 +281,7 @@ class _Loop(Step):
         return [*carried, *(Value(scan, tuple(range(count))) for scan in scans)]
 
 
-_STEPS: dict[str, type[Step]] = {"Call": _Call, "If": _If, "KVCache": _KVCache, "Loop": _Loop}
+_STEPS: dict[str, type[NodeStep]] = {"Call": _Call, "If": _If, "KVCache": _KVCache, "Loop": _Loop}
 
 
 def _agreed(scalar: Value) -> Any:

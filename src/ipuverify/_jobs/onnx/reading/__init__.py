@@ -4,7 +4,7 @@ Importing this package fills the table of ops.
 """
 
 from ipuverify._jobs.onnx.reading import arithmetic, graphcore, movement, norms  # noqa: F401
-from ipuverify._jobs.onnx.reading.interpreter import Primitive, Reading
+from ipuverify._jobs.onnx.reading.interpreter import Interpreter, Primitive
 from ipuverify._jobs.onnx.reading.nodes import describe, to_tensor
 
-__all__ = ["Primitive", "Reading", "describe", "to_tensor"]
+__all__ = ["Interpreter", "Primitive", "describe", "to_tensor"]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ipuverify._jobs.onnx.reading.nodes import Node, op, plain
+from ipuverify._jobs.onnx.reading.nodes import NodeCall, op, plain
 
 # From this opset on, a softmax spans one axis, and not every axis from that one on.
 _ONE_AXIS_SOFTMAX = 13
@@ -88,7 +88,7 @@ plain(
 
 
 @op("Div")
-def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def divide(node: NodeCall, a: Tensor, b: Tensor) -> Tensor:
     """With a precision, the node stands for any conversion, which may multiply by 1 / b."""
     if node.precision and a.is_floating_point() and b.numel() < a.numel():
         return a * b.reciprocal()
@@ -96,17 +96,19 @@ def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 @op("Cast")
-def cast(node: Node, x: Tensor) -> Tensor:
+def cast(node: NodeCall, x: Tensor) -> Tensor:
     return x.to(node.dtype(node.get("to")))
 
 
 @op("CastLike")
-def cast_like(node: Node, x: Tensor, like: Tensor) -> Tensor:
+def cast_like(node: NodeCall, x: Tensor, like: Tensor) -> Tensor:
     return x.to(like.dtype)
 
 
 @op("Clip")
-def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(
+    node: NodeCall, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
     limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
     least = max(node.get("min", limits.min) if low is None else _number(low), limits.min)
     most = min(node.get("max", limits.max) if high is None else _number(high), limits.max)
@@ -114,38 +116,38 @@ def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None =
 
 
 @op("IsInf")
-def is_inf(node: Node, x: Tensor) -> Tensor:
+def is_inf(node: NodeCall, x: Tensor) -> Tensor:
     above = (x == math.inf) & bool(node.get("detect_positive", 1))
     return above | ((x == -math.inf) & bool(node.get("detect_negative", 1)))
 
 
 @op("Mod")
-def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def mod(node: NodeCall, a: Tensor, b: Tensor) -> Tensor:
     return torch.fmod(a, b) if node.get("fmod") else torch.remainder(a, b)
 
 
 @op("Elu")
-def elu(node: Node, x: Tensor) -> Tensor:
+def elu(node: NodeCall, x: Tensor) -> Tensor:
     return F.elu(x, node.get("alpha", 1.0))
 
 
 @op("LeakyRelu")
-def leaky_relu(node: Node, x: Tensor) -> Tensor:
+def leaky_relu(node: NodeCall, x: Tensor) -> Tensor:
     return F.leaky_relu(x, node.get("alpha", 0.01))
 
 
 @op("HardSigmoid")
-def hard_sigmoid(node: Node, x: Tensor) -> Tensor:
+def hard_sigmoid(node: NodeCall, x: Tensor) -> Tensor:
     return (x * node.get("alpha", 0.2) + node.get("beta", 0.5)).clamp(0, 1)
 
 
 @op("Gelu")
-def gelu(node: Node, x: Tensor) -> Tensor:
+def gelu(node: NodeCall, x: Tensor) -> Tensor:
     return F.gelu(x, approximate=node.get("approximate", "none"))
 
 
 @op("Gemm")
-def gemm(node: Node, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def gemm(node: NodeCall, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     def scaled(x: Tensor, name: str) -> Tensor:
         return x if node.get(name, 1) == 1 else x * node.get(name)
 
@@ -154,12 +156,12 @@ def gemm(node: Node, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 @op("Einsum")
-def einsum(node: Node, *inputs: Tensor) -> Tensor:
+def einsum(node: NodeCall, *inputs: Tensor) -> Tensor:
     return torch.einsum(node.get("equation"), *inputs)
 
 
 @op("Conv")
-def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def conv(node: NodeCall, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As a matmul of windows, which is what an IPU accumulates."""
     if node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise ValueError("auto_pad cannot be read; export it with explicit pads")
@@ -191,7 +193,7 @@ def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 def _reduction(name: str, function: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @op(name)
-    def reduce(node: Node, x: Tensor, given: Tensor | None = None) -> Tensor:
+    def reduce(node: NodeCall, x: Tensor, given: Tensor | None = None) -> Tensor:
         axes = node.listed("axes", given)
         if not axes and node.get("noop_with_empty_axes"):
             return x
@@ -208,7 +210,7 @@ _reduction("ReduceSumSquare", lambda x, axes, keep: x.square().sum(axes, keep))
 
 
 @op("CumSum")
-def cumsum(node: Node, x: Tensor, given: Tensor) -> Tensor:
+def cumsum(node: NodeCall, x: Tensor, given: Tensor) -> Tensor:
     axis = int(given) % x.ndim
     x = x.flip(axis) if node.get("reverse") else x
     if node.get("exclusive"):
@@ -219,7 +221,7 @@ def cumsum(node: Node, x: Tensor, given: Tensor) -> Tensor:
 
 def _normalising(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @op(name)
-    def normalise(node: Node, x: Tensor) -> Tensor:
+    def normalise(node: NodeCall, x: Tensor) -> Tensor:
         if node.opset >= _ONE_AXIS_SOFTMAX:
             return function(x, node.get("axis", -1))
         return function(x.flatten(node.get("axis", 1)), -1).reshape(x.shape)
@@ -231,7 +233,7 @@ _normalising("Softmax", torch.softmax)
 
 def _extreme_place(name: str, function: Callable[..., Tensor]) -> None:
     @op(name)
-    def place(node: Node, x: Tensor) -> Tensor:
+    def place(node: NodeCall, x: Tensor) -> Tensor:
         axis, keep = node.get("axis", 0), bool(node.get("keepdims", 1))
         if node.get("select_last_index"):
             return x.shape[axis] - 1 - function(x.flip(axis), axis, keep)
@@ -243,7 +245,7 @@ _extreme_place("ArgMin", torch.argmin)
 
 
 @op("TopK")
-def top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Any, ...]:
+def top_k(node: NodeCall, x: Tensor, k: Tensor | None = None) -> tuple[Any, ...]:
     """Of equal elements, the first comes first."""
     axis, count = node.get("axis", -1), node.get("k") if k is None else int(k)
     ranked = x.sort(dim=axis, descending=bool(node.get("largest", 1)), stable=True)

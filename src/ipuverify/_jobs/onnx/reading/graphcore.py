@@ -12,7 +12,7 @@ from ipuverify._jobs.onnx.reading import (
     arithmetic,  # noqa: F401  (registers the standard ops)
     movement,
 )
-from ipuverify._jobs.onnx.reading.nodes import GRAPHCORE, OPS, Node, op, plain
+from ipuverify._jobs.onnx.reading.nodes import GRAPHCORE, OPS, NodeCall, op, plain
 from ipuverify.references import poprt
 
 graphcore_op = functools.partial(op, domain=GRAPHCORE)
@@ -39,12 +39,12 @@ plain(
 
 
 @graphcore_op("Scale")
-def scale(node: Node, x: Tensor) -> Tensor:
+def scale(node: NodeCall, x: Tensor) -> Tensor:
     return x * node.get("scale", 1.0)
 
 
 @graphcore_op("GroupNormalization")
-def group_norm(node: Node, x: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+def group_norm(node: NodeCall, x: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     """Its other outputs are each group's mean, and 1 / sqrt(variance + epsilon)."""
     sizes = len(x), x.shape[1], x[0, 0].numel(), node.get("num_groups")
     eps = node.get("epsilon", 1e-5)
@@ -55,25 +55,25 @@ def group_norm(node: Node, x: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tenso
 
 
 @graphcore_op("FastNorm")
-def fast_norm(node: Node, x: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+def fast_norm(node: NodeCall, x: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     one_group = dataclasses.replace(node, attributes={**node.attributes, "num_groups": 1})
     y, *statistics = group_norm(one_group, x.reshape(-1, x.shape[-1]), gain, bias)
     return y.reshape(x.shape), *statistics
 
 
 @graphcore_op("NormCE")
-def norm_ce(node: Node, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+def norm_ce(node: NodeCall, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     norm = poprt.norm_ce_one_row if x.numel() == x.shape[-1] else poprt.norm_ce_many_rows
     return norm(x, gain.flatten(), bias.flatten(), node.get("epsilon", 1e-5))
 
 
 @graphcore_op("SoftmaxV3")
-def softmax(node: Node, x: Tensor) -> Tensor:
+def softmax(node: NodeCall, x: Tensor) -> Tensor:
     return poprt.softmax(x, bool(node.get("stable_mode")))
 
 
 @graphcore_op("KVCache")
-def kv_cache(node: Node, step: Tensor, update: Tensor) -> Tensor:
+def kv_cache(node: NodeCall, step: Tensor, update: Tensor) -> Tensor:
     axis, slots = node.get("sequence_axis", 0), node.get("max_len", 0)
     if not step:
         node.memory["cache"] = update.new_zeros(
@@ -86,24 +86,26 @@ def kv_cache(node: Node, step: Tensor, update: Tensor) -> Tensor:
 
 
 @graphcore_op("Int4ToHalf")
-def int4_to_half(node: Node, packed: Tensor, scale: Tensor, hint: Tensor | None = None) -> Tensor:
+def int4_to_half(
+    node: NodeCall, packed: Tensor, scale: Tensor, hint: Tensor | None = None
+) -> Tensor:
     return poprt.int4_to_half(packed, scale, node.get("axis", 0))
 
 
 @graphcore_op("CastToUint8WithoutShapeInfer")
-def to_fp8(node: Node, x: Tensor, scale: Tensor) -> Tensor:
+def to_fp8(node: NodeCall, x: Tensor, scale: Tensor) -> Tensor:
     return poprt.to_fp8(x, node.get("fp8Format", "F143"), int(scale))
 
 
 @graphcore_op("FP8MatMulWithoutShapeInfer")
-def fp8_matmul(node: Node, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+def fp8_matmul(node: NodeCall, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
     dtype = node.dtype(onnx.TensorProto.FLOAT16)
     if not a.is_floating_point():
         a = poprt.from_fp8(a, node.get("fp8FormatLHS", "F143"), int(a_scale), dtype)
     return a @ poprt.from_fp8(b, node.get("fp8FormatRHS", "F143"), int(b_scale), dtype)
 
 
-def _window(node: Node, x: Tensor, index: Tensor) -> Tensor:
+def _window(node: NodeCall, x: Tensor, index: Tensor) -> Tensor:
     """The places in the flattened `x` of a dynamic slice, which wraps around the end of an axis."""
     places = torch.arange(x.numel()).reshape(x.shape)
     window = index.flatten().tolist(), node.get("axes"), node.get("sizes")
@@ -113,18 +115,18 @@ def _window(node: Node, x: Tensor, index: Tensor) -> Tensor:
 
 
 @graphcore_op("DynamicSlice")
-def dynamic_slice(node: Node, x: Tensor, index: Tensor) -> Tensor:
+def dynamic_slice(node: NodeCall, x: Tensor, index: Tensor) -> Tensor:
     return x.flatten()[_window(node, x, index)]
 
 
 @graphcore_op("DynamicUpdate")
-def dynamic_update(node: Node, x: Tensor, index: Tensor, update: Tensor) -> Tensor:
+def dynamic_update(node: NodeCall, x: Tensor, index: Tensor, update: Tensor) -> Tensor:
     places = _window(node, x, index).flatten()
     return x.flatten().index_put((places,), update.flatten()).reshape(x.shape)
 
 
 @graphcore_op("GroupedGather")
-def grouped_gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def grouped_gather(node: NodeCall, x: Tensor, indices: Tensor) -> Tensor:
     if node.get("group_size", 1) == 1:
         return movement.gather(node, x, indices)
     inner = dataclasses.replace(node, attributes={"axis": node.get("axis") % x.ndim - 1})

@@ -12,10 +12,10 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from ipuverify._errors import UsageError
-from ipuverify._jobs.onnx.reading.nodes import DEFINITIONS, OPS, Node, Op, describe, to_tensor
+from ipuverify._jobs.onnx.reading.nodes import DEFINITIONS, OPS, NodeCall, Op, describe, to_tensor
+from ipuverify._spec.data import HALF_MAX
 
 Values = MutableMapping[str, Any]  # a tensor, or a list of them for one of ONNX's sequences
-HALF_MAX = torch.finfo(torch.float16).max
 
 
 class Primitive(NamedTuple):
@@ -23,7 +23,7 @@ class Primitive(NamedTuple):
 
     inputs: Sequence[Any]
     op: Op
-    node: Node
+    node: NodeCall
 
     def run(self, precision: torch.dtype | None = None) -> tuple[Any, ...]:
         """Its outputs. With a `precision`, all of its floats are of that type."""
@@ -32,7 +32,7 @@ class Primitive(NamedTuple):
         return results if isinstance(results, tuple) else (results,)
 
 
-class Reading:
+class Interpreter:
     """Reads the nodes of one model, and holds the state of their KV caches.
 
     `run` may watch each primitive, or choose its precision.
@@ -50,17 +50,17 @@ class Reading:
     def step(self, node: onnx.NodeProto, values: Values) -> None:
         """Adds a node's outputs to `values`."""
         try:
-            self._step(node, values, Node((), {}, self._opset, {}))
+            self._step(node, values, NodeCall((), {}, self._opset, {}))
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(f"{describe(node)}: {cause}") from None
 
-    def _step(self, proto: onnx.NodeProto, values: Values, outer: Node) -> None:
+    def _step(self, proto: onnx.NodeProto, values: Values, outer: NodeCall) -> None:
         for name in proto.input:
             if name and name not in values:
                 raise ValueError(f"it reads {name!r}, which no earlier node makes")
         memory = self._memory[proto.output[0]]
-        node = Node((*outer.path, proto), _attributes(proto, outer), outer.opset, memory)
+        node = NodeCall((*outer.path, proto), _attributes(proto, outer), outer.opset, memory)
         inputs = [values[name] if name else None for name in proto.input]
         key = "" if proto.domain == "ai.onnx" else proto.domain, proto.op_type
         if proto.op_type in _CONTROL:
@@ -74,14 +74,18 @@ class Reading:
         values.update(zip(proto.output, results, strict=False))
 
     def _walk(
-        self, nodes: Iterable[onnx.NodeProto], values: Values, outer: Node, results: Iterable[str]
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        values: Values,
+        outer: NodeCall,
+        results: Iterable[str],
     ) -> tuple[Any, ...]:
         for proto in nodes:
             self._step(proto, values, outer)
         return tuple(values.get(name) for name in results)
 
     def _function(
-        self, proto: onnx.NodeProto, key: tuple[str, str], node: Node, inputs: Sequence[Any]
+        self, proto: onnx.NodeProto, key: tuple[str, str], node: NodeCall, inputs: Sequence[Any]
     ) -> tuple[Any, ...]:
         """An op that the model defines, or that ONNX defines in terms of simpler ones."""
         function, defaults = self._functions.get(key), {}
@@ -105,22 +109,22 @@ class Reading:
         return self._walk(function.node, values, inner, wanted)
 
     def _graph(
-        self, graph: onnx.GraphProto, node: Node, outer: Values, inputs: Sequence[Any]
+        self, graph: onnx.GraphProto, node: NodeCall, outer: Values, inputs: Sequence[Any]
     ) -> tuple[Any, ...]:
         own = {each.name: to_tensor(numpy_helper.to_array(each)) for each in graph.initializer}
         own.update(zip((info.name for info in graph.input), inputs, strict=True))
         return self._walk(graph.node, ChainMap(own, outer), node, (x.name for x in graph.output))
 
-    def _call(self, node: Node, values: Values, *inputs: Tensor) -> tuple[Any, ...]:
+    def _call(self, node: NodeCall, values: Values, *inputs: Tensor) -> tuple[Any, ...]:
         return self._graph(node.get("callee"), node, values, inputs)
 
-    def _if(self, node: Node, values: Values, condition: Tensor) -> tuple[Any, ...]:
+    def _if(self, node: NodeCall, values: Values, condition: Tensor) -> tuple[Any, ...]:
         return self._graph(
             node.get("then_branch" if condition else "else_branch"), node, values, ()
         )
 
     def _loop(
-        self, node: Node, values: Values, limit: Tensor | None, going: Any, *carried: Any
+        self, node: NodeCall, values: Values, limit: Tensor | None, going: Any, *carried: Any
     ) -> tuple[Any, ...]:
         going = torch.tensor(True) if going is None else going
         rows: list[Sequence[Tensor]] = []
@@ -133,9 +137,9 @@ class Reading:
 
 
 _CONTROL: Mapping[str, Callable[..., tuple[Any, ...]]] = {
-    "Call": Reading._call,
-    "If": Reading._if,
-    "Loop": Reading._loop,
+    "Call": Interpreter._call,
+    "If": Interpreter._if,
+    "Loop": Interpreter._loop,
 }
 
 
@@ -159,7 +163,7 @@ def _value(attribute: onnx.AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _attributes(proto: onnx.NodeProto, outer: Node) -> dict[str, Any]:
+def _attributes(proto: onnx.NodeProto, outer: NodeCall) -> dict[str, Any]:
     """Inside a function, an attribute may refer to one of the function's own."""
     found = {
         each.name: outer.get(each.ref_attr_name) if each.ref_attr_name else _value(each)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ipuverify._jobs.onnx.reading.nodes import Node, op, plain
+from ipuverify._jobs.onnx.reading.nodes import NodeCall, op, plain
 
 plain(
     {
@@ -22,25 +22,25 @@ plain(
 
 
 @op("Constant")
-def constant(node: Node) -> Tensor:
+def constant(node: NodeCall) -> Tensor:
     [value] = (value for name, value in node.attributes.items() if name.startswith("value"))
     return value if isinstance(value, Tensor) else torch.tensor(value)
 
 
 @op("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Tensor) -> Tensor:
+def constant_of_shape(node: NodeCall, shape: Tensor) -> Tensor:
     return node.get("value", torch.zeros(())).reshape(()).expand(shape.tolist()).clone()
 
 
 @op("Range")
-def arange(node: Node, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+def arange(node: NodeCall, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     first, last, gap = (x.flatten().tolist()[0] for x in (start, limit, step))
     return (first + gap * torch.arange(max(math.ceil((last - first) / gap), 0))).to(start.dtype)
 
 
 @op("Dropout")
 def dropout(
-    node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+    node: NodeCall, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     if training:
         raise ValueError("it is in training mode; export the model after eval()")
@@ -48,12 +48,12 @@ def dropout(
 
 
 @op("Shape")
-def shape_of(node: Node, x: Tensor) -> Tensor:
+def shape_of(node: NodeCall, x: Tensor) -> Tensor:
     return torch.tensor(x.shape[node.get("start") : node.get("end")], dtype=torch.int64)
 
 
 @op("Reshape")
-def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def reshape(node: NodeCall, x: Tensor, shape: Tensor) -> Tensor:
     sizes = shape.tolist()
     if not node.get("allowzero"):
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
@@ -61,19 +61,19 @@ def reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 
 @op("Flatten")
-def flatten(node: Node, x: Tensor) -> Tensor:
+def flatten(node: NodeCall, x: Tensor) -> Tensor:
     axis = node.get("axis", 1)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @op("Squeeze")
-def squeeze(node: Node, x: Tensor, given: Tensor | None = None) -> Tensor:
+def squeeze(node: NodeCall, x: Tensor, given: Tensor | None = None) -> Tensor:
     axes = node.listed("axes", given)
     return x.squeeze(axes) if axes else x.squeeze()
 
 
 @op("Unsqueeze")
-def unsqueeze(node: Node, x: Tensor, given: Tensor | None = None) -> Tensor:
+def unsqueeze(node: NodeCall, x: Tensor, given: Tensor | None = None) -> Tensor:
     axes = node.listed("axes", given) or []
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
@@ -81,24 +81,24 @@ def unsqueeze(node: Node, x: Tensor, given: Tensor | None = None) -> Tensor:
 
 
 @op("Transpose")
-def transpose(node: Node, x: Tensor) -> Tensor:
+def transpose(node: NodeCall, x: Tensor) -> Tensor:
     return x.permute(node.get("perm", list(reversed(range(x.ndim)))))
 
 
 @op("Concat")
-def concat(node: Node, *inputs: Tensor) -> Tensor:
+def concat(node: NodeCall, *inputs: Tensor) -> Tensor:
     return torch.cat(inputs, node.get("axis"))
 
 
 @op("Split")
-def split(node: Node, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
+def split(node: NodeCall, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
     axis = node.get("axis", 0)
     sizes = node.listed("split", given) or math.ceil(x.shape[axis] / node.outputs)
     return tuple(x.split(sizes, axis))
 
 
 @op("SplitToSequence")
-def split_to_sequence(node: Node, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]:
+def split_to_sequence(node: NodeCall, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]:
     axis = node.get("axis", 0)
     if sizes is None and not node.get("keepdims", 1):
         return list(x.unbind(axis))
@@ -106,17 +106,17 @@ def split_to_sequence(node: Node, x: Tensor, sizes: Tensor | None = None) -> lis
 
 
 @op("SequenceConstruct")
-def sequence_construct(node: Node, *inputs: Tensor) -> list[Tensor]:
+def sequence_construct(node: NodeCall, *inputs: Tensor) -> list[Tensor]:
     return list(inputs)
 
 
 @op("ConcatFromSequence")
-def concat_from_sequence(node: Node, sequence: Sequence[Tensor]) -> Tensor:
+def concat_from_sequence(node: NodeCall, sequence: Sequence[Tensor]) -> Tensor:
     return (torch.stack if node.get("new_axis") else torch.cat)(list(sequence), node.get("axis"))
 
 
 @op("Slice")
-def slice_of(node: Node, x: Tensor, *given: Tensor | None) -> Tensor:
+def slice_of(node: NodeCall, x: Tensor, *given: Tensor | None) -> Tensor:
     names = "starts", "ends", "axes", "steps"
     starts, ends, axes, steps = map(node.listed, names, [*given, *[None] * len(names)])
     if starts is None or ends is None:
@@ -133,7 +133,7 @@ def slice_of(node: Node, x: Tensor, *given: Tensor | None) -> Tensor:
 
 @op("Pad")
 def pad(
-    node: Node,
+    node: NodeCall,
     x: Tensor,
     given: Tensor | None = None,
     value: Tensor | None = None,
@@ -155,7 +155,7 @@ def pad(
 
 
 @op("Trilu")
-def triangle(node: Node, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
+def triangle(node: NodeCall, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
     keep = torch.triu if node.get("upper", 1) else torch.tril
     return keep(x, 0 if diagonal is None else int(diagonal))
 
@@ -168,32 +168,32 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
 
 
 @op("Gather")
-def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def gather(node: NodeCall, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.get("axis", 0) % x.ndim
     picked = x.index_select(axis, _from_start(indices, x.shape[axis]).flatten())
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @op("GatherElements")
-def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def gather_elements(node: NodeCall, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.get("axis", 0)
     return x.gather(axis, _from_start(indices, x.shape[axis]))
 
 
 @op("GatherND")
-def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+def gather_nd(node: NodeCall, x: Tensor, indices: Tensor) -> Tensor:
     shared = range(node.get("batch_dims", 0))
     batches = [torch.arange(x.shape[i]).reshape(-1, *[1] * (indices.ndim - 2 - i)) for i in shared]
     return x[(*batches, *indices.unbind(-1))]
 
 
-def _require_overwriting(node: Node) -> None:
+def _require_overwriting(node: NodeCall) -> None:
     if node.get("reduction", "none") != "none":
         raise ValueError(f"the reduction {node.get('reduction')!r} cannot be read")
 
 
 @op("ScatterElements")
-def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_elements(node: NodeCall, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     axis = node.get("axis", 0)
     if node.get("reduction") == "add":
         return x.scatter_add(axis, _from_start(indices, x.shape[axis]), updates)
@@ -202,7 +202,7 @@ def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) ->
 
 
 @op("ScatterND")
-def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_nd(node: NodeCall, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     adds = node.get("reduction") == "add"
     if not adds:
         _require_overwriting(node)
@@ -210,7 +210,7 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
 
 
 @op("OneHot")
-def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+def one_hot(node: NodeCall, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     size, indices = int(depth.flatten().tolist()[0]), indices.long()
     hot = torch.where(indices < 0, indices + size, indices)[..., None] == torch.arange(size)
     return torch.where(hot, values[1], values[0]).movedim(-1, node.get("axis", -1))

@@ -13,7 +13,7 @@ GRAPHCORE = "ai.graphcore"
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeCall:
     """One use of an op."""
 
     path: tuple[onnx.NodeProto, ...]  # from the main graph, through subgraphs and functions, to it
@@ -39,7 +39,7 @@ class Node:
         return self.precision if self.precision and dtype.is_floating_point else dtype
 
 
-# Each takes a Node and then the inputs, with None for one that is left out.
+# Each takes a NodeCall and then the inputs, with None for one that is left out.
 # A tuple is several outputs, and a list is one of ONNX's sequences.
 Op = Callable[..., Tensor | Sequence[Tensor]]
 Registered = TypeVar("Registered", bound=Op)

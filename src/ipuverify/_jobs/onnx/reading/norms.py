@@ -7,10 +7,10 @@ partners in a converted file.
 import onnx
 from torch import Tensor
 
-from ipuverify._jobs.onnx.reading.nodes import DEFINITIONS, Node
+from ipuverify._jobs.onnx.reading.nodes import DEFINITIONS, NodeCall
 
 
-def _norm(node: Node, x: Tensor, *, centred: bool, shifted: bool) -> onnx.FunctionProto:
+def _norm(node: NodeCall, x: Tensor, *, centred: bool, shifted: bool) -> onnx.FunctionProto:
     axes = list(range(node.get("axis", -1) % x.ndim, x.ndim))
     stash = node.get("stash_type", onnx.TensorProto.FLOAT)
     eps = onnx.helper.make_tensor("eps", onnx.TensorProto.FLOAT, [], [node.get("epsilon", 1e-5)])
@@ -39,12 +39,12 @@ def _norm(node: Node, x: Tensor, *, centred: bool, shifted: bool) -> onnx.Functi
 
 
 def layer_norm(
-    node: Node, x: Tensor, gain: Tensor, bias: Tensor | None = None
+    node: NodeCall, x: Tensor, gain: Tensor, bias: Tensor | None = None
 ) -> onnx.FunctionProto:
     return _norm(node, x, centred=True, shifted=bias is not None)
 
 
-def rms_norm(node: Node, x: Tensor, gain: Tensor) -> onnx.FunctionProto:
+def rms_norm(node: NodeCall, x: Tensor, gain: Tensor) -> onnx.FunctionProto:
     return _norm(node, x, centred=False, shifted=False)
 
 
