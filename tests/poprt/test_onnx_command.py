@@ -245,6 +245,19 @@ def test_a_result_of_nan_is_no_pass(command):
     assert "first node without a verdict: Sqrt node 'root'" in said.text
 
 
+@pytest.mark.parametrize(("eps", "status"), [(1e-5, 0), (1.1e-5, 1)])
+def test_a_float32_node_may_read_a_number_that_was_stored_in_float16(command, eps, status):
+    def padded(constant, kind):
+        body = f"{constant} wide = Cast<to = 1>(x) y = Add(wide, eps)"
+        return graph(body, f"{kind}[4, 64] x", "float[4, 64] y")
+
+    halving = "half = Cast<to = 10>(given) eps = Cast<to = 1>(half)"
+    file = padded(f"given = Constant<value = float {{{eps}}}>() {halving}", "float16")
+    original = padded("eps = Constant<value = float {0.00001}>()", "float")
+    said = command(file, against=original, inputs=rows(1e-4))
+    assert said.status == status, said.text
+
+
 def test_symbolic_sizes_come_from_the_inputs(command):
     model = graph("y = Add(x, z)", "float[n, 64] x, float[n, 1] z", "float[n, 64] y")
     assert command(model, inputs={"x": np.ones((3, 64))}).status == 0

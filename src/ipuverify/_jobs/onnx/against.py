@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,17 @@ class Original:
         step = self.ranges.steps.get(label)
         return step.path[0] if step else None
 
+    @cached_property
+    def _numbers(self) -> Tensor:
+        """Its scalar constants."""
+        constants = (each for each in self.ranges.steps.values() if not each.path[-1].input)
+        numbers = [each.high + each.low for each in constants]
+        numbers += [float(x) for x in self._weights.values() if x.numel() == 1]
+        return torch.tensor(numbers, dtype=torch.float64)
+
     def has_number(self, number: Tensor) -> bool:
         """Whether one of its constants is this scalar, but for rounding."""
-        constants = (each for each in self.ranges.steps.values() if not each.path[-1].input)
-        ours = [each.high + each.low for each in constants]
-        ours += [float(x) for x in self._weights.values() if x.numel() == 1]
-        exact = torch.tensor(ours, dtype=torch.float64)
-        return number.item() in torch.cat([exact, exact.half()]).to(number.dtype)
+        return number.item() in torch.cat([self._numbers, self._numbers.half()]).to(number.dtype)
 
     def locate(
         self, converted: LoadedFile, values: Mapping[str, Tensor], options: Mapping[str, Any]
@@ -59,7 +64,8 @@ class Original:
             wide = precision.beyond_float16(self.ranges)
             found = self._follow(captured, wide, options)
             if torch.float32 in dtypes:
-                stricter = wide | precision.kept_wide(self.ranges, found, converted, values)
+                kept = precision.kept_wide(self.ranges, self._numbers, found, converted, values)
+                stricter = wide | kept
                 found = found if stricter == wide else self._follow(captured, stricter, options)
             return found
 

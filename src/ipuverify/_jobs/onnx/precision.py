@@ -22,10 +22,18 @@ def beyond_float16(original: Ranges) -> set[Measured]:
 
 
 def kept_wide(
-    original: Ranges, found: Located, converted: LoadedFile, values: Mapping[str, Tensor]
+    original: Ranges,
+    numbers: Tensor,
+    found: Located,
+    converted: LoadedFile,
+    values: Mapping[str, Tensor],
 ) -> set[Measured]:
-    """The steps whose partners were computed with no 16-bit value since the pairs before them."""
-    rounded = _rounded_since(converted, values, {pair.name for pair in found.pairs})
+    """The steps whose partners were computed with no 16-bit value since the pairs before them.
+
+    `numbers` are the original's scalar constants.
+    """
+    halved = set(numbers.half().tolist()) - set(numbers.tolist())
+    rounded = _rounded_since(converted, values, {pair.name for pair in found.pairs}, halved)
     partners = defaultdict(list)
     for pair in found.pairs:
         if pair.kind is Kind.OP and pair.reference_op != "_to_copy":
@@ -38,7 +46,9 @@ def kept_wide(
     return wide
 
 
-def _rounded_since(file: LoadedFile, values: Mapping[str, Tensor], paired: set[str]) -> set[str]:
+def _rounded_since(
+    file: LoadedFile, values: Mapping[str, Tensor], paired: set[str], halved: set[float]
+) -> set[str]:
     """The tensors that a rounding to 16 bits may have gone into, since the last `paired` ones."""
     # Where a cast's result is the partner, the reference goes on from that rounded copy.
     rounded_in_reference = {
@@ -48,7 +58,7 @@ def _rounded_since(file: LoadedFile, values: Mapping[str, Tensor], paired: set[s
 
     def passes_on(name: str) -> bool:
         if name not in file.varying:
-            return _may_have_been_half(values[name])
+            return _may_have_been_half(values[name], halved)
         return name not in paired and (name in rounded or name in rounded_in_reference)
 
     for node in file.nodes:
@@ -61,9 +71,16 @@ def _rounded_since(file: LoadedFile, values: Mapping[str, Tensor], paired: set[s
     return rounded
 
 
-def _may_have_been_half(constant: Tensor) -> bool:
-    """An exporter folds casts, so a float32 table can hold float16 values. A lone 2 is no sign."""
+def _may_have_been_half(constant: Tensor, halved: set[float]) -> bool:
+    """A float32 constant can hold float16 values, by a cast or because an exporter folded one.
+
+    A lone 2 is no sign of that, so a scalar must be in `halved`: the numbers that rounding to
+    float16 makes of the original's, and that the original does not have.
+    """
     if constant.dtype == torch.float16:
         return True
-    is_table = constant.is_floating_point() and constant.numel() > 1
-    return is_table and torch.equal(constant.half().to(constant.dtype), constant)
+    if not constant.is_floating_point() or not constant.numel():
+        return False
+    if constant.numel() == 1:
+        return constant.item() in halved
+    return torch.equal(constant.half().to(constant.dtype), constant)
