@@ -17,6 +17,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from ipuverify._cli import main
 from ipuverify._device.emulator.ops import OPS
+from ipuverify._targets.base import Identity
+from ipuverify._targets.emulated import EmulatorTarget
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 64, "max_position_embeddings": 16, "attn_implementation": "eager"}
@@ -255,6 +257,19 @@ def test_a_float32_node_may_read_a_number_that_was_stored_in_float16(command, ep
     file = padded(f"given = Constant<value = float {{{eps}}}>() {halving}", "float16")
     original = padded("eps = Constant<value = float {0.00001}>()", "float")
     said = command(file, against=original, inputs=rows(1e-4))
+    assert said.status == status, said.text
+
+
+@pytest.mark.parametrize(("chip", "status"), [("ipu21", 0), ("ipu2", 1)])
+def test_the_tolerances_of_the_targets_chip_and_sdk_apply(command, monkeypatch, chip, status):
+    about = Identity("CPU emulator", emulated=True, versions={"sdk": "3.3.0"}, chip="ipu21")
+    monkeypatch.setattr(EmulatorTarget, "describe", lambda self: about)
+    coarse = OPS["exp"]._replace(compute=lambda c, x: c.round(np.exp(x) * 1.002))
+    monkeypatch.setitem(OPS, "exp", coarse)
+    row = f'chip = "{chip}"\nsdk = "3.3.0"\ndtype = "float16"\nfunction_error = 12'
+    Path("table.toml").write_text(f'[[row]]\n{row}\nreason = "a coarse exp"\n')
+    original = graph("y = Exp(x)", "float[4, 64] x", "float[4, 64] y")
+    said = command(graph("y = Exp(x)"), "--tolerances", "table.toml", against=original)
     assert said.status == status, said.text
 
 

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget.formats import name_of
+from ipuverify._budget.options import Options
 from ipuverify._device.emulator import capturing
 from ipuverify._device.emulator.capturing import SourceLine, TensorOrigin, TensorRole
 from ipuverify._device.onnx_protos import lines_of, read_by
-from ipuverify._diagnosis.locate import Located, labelled, locate
+from ipuverify._diagnosis.locate import Located, labelled
+from ipuverify._diagnosis.locate.locating import follow, opened
 from ipuverify._jobs.onnx import precision
 from ipuverify._jobs.onnx.files import CONSTANTS, MOVERS, LoadedFile
 from ipuverify._jobs.onnx.ranges import Measured, Ranges, label_of
@@ -47,7 +49,7 @@ class Original:
         return number.item() in torch.cat([self._numbers, self._numbers.half()]).to(number.dtype)
 
     def locate(
-        self, converted: LoadedFile, values: Mapping[str, Tensor], options: Mapping[str, Any]
+        self, converted: LoadedFile, values: Mapping[str, Tensor], options: Options
     ) -> Located:
         """`values` has every tensor of `converted`.
 
@@ -73,7 +75,7 @@ class Original:
         self,
         captured: capturing.Capture,
         wide: Collection[Measured],
-        options: Mapping[str, Any],
+        options: Options,
     ) -> Located:
         """All steps but the `wide` ones work in float16."""
 
@@ -90,7 +92,7 @@ class Original:
                 reading.step(node, values)
             return {name: values[name] for name in self.file.results}
 
-        return locate(captured, reference, *self._inputs.values(), dtype=None, **options)
+        return follow(opened(captured), reference, list(self._inputs.values()), options)
 
 
 def _captured(file: LoadedFile, values: Mapping[str, Tensor], folder: Path) -> capturing.Capture:

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 import torch
 from torch import Tensor
 
-from ipuverify._budget import Verdict, VerdictStatus, compare
+from ipuverify._budget import Verdict, VerdictStatus
+from ipuverify._budget.comparing import examine
+from ipuverify._budget.options import Options
 from ipuverify._device.onnx_protos import read_by, subgraphs
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.files import LoadedFile
@@ -37,7 +39,7 @@ def judge_nodes(
     values: MutableMapping[str, Tensor],
     fetched: Sequence[onnx.NodeProto],
     ranges: Ranges,
-    options: Mapping[str, Any],
+    options: Options,
 ) -> list[JudgedNode]:
     """`values` has the inputs, weights and results of `fetched`, and gains those of other nodes."""
     reading, judged = Interpreter(file.model), []
@@ -70,7 +72,7 @@ def _judge(
     reading: Interpreter,
     node: onnx.NodeProto,
     values: Mapping[str, Tensor],
-    options: Mapping[str, Any],
+    options: Options,
 ) -> Verdict:
     names = read_by(node)
 
@@ -83,9 +85,11 @@ def _judge(
         reading.step(node, own)
         return outputs(own)
 
-    options = {**options, "partials": _partials(node, values) or options["partials"]}
+    options = dataclasses.replace(options, partials=_partials(node, values) or options.partials)
     try:
-        return compare(outputs(values), reference, *(values[name] for name in names), **options)
+        return examine(
+            outputs(values), reference, [values[name] for name in names], options
+        ).verdict
     except UsageError as error:  # such as a loop that picks its next input by a rounded value
         return Verdict(status=VerdictStatus.INCONCLUSIVE, summary=str(error))
 

@@ -1,12 +1,13 @@
 """From the files' names to a record and an exit status."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ipuverify._budget import BUDGETS_VERSION, Tolerances, Verdict, severity
@@ -17,6 +18,7 @@ from ipuverify._jobs.onnx.against import Original
 from ipuverify._jobs.onnx.answer import FileAnswer
 from ipuverify._jobs.onnx.files import load_file
 from ipuverify._jobs.onnx.judging import judge_nodes
+from ipuverify._jobs.onnx.options import FileOptions
 from ipuverify._jobs.onnx.ranges import Ranges
 from ipuverify._jobs.onnx.reading import describe, to_tensor
 from ipuverify._jobs.onnx.running import device_nodes, run_file
@@ -61,17 +63,17 @@ def verify_onnx(request: OnnxRequest, target: Target) -> ExitStatus:
         same = inputs.for_original(source, file, arrays)
         with _naming(source.path):
             original = Original(source, _as_tensors(same))
-    options = _options(request, target)
     start = start_now("onnx", model=str(request.file), seed=request.seed)
     with Recorder(request.out, start, reports=request.reports) as record:
         record.add(TargetEntry(target=request.target, **target.describe()._asdict()))
         fetched = device_nodes(file, ranges.floats)
         wanted = [name for node in fetched for name in node.output if name]
         values |= run_file(file, arrays, wanted, target, request.partials, request.seed)
+        options = _options(request, target, tolerances, values.values())
         nodes = judge_nodes(file, values, fetched, ranges, options)
         found = original.locate(file, values, options) if original else None
         answer = FileAnswer(file, values, nodes, original, found)
-        record.add(*_entries(answer, request, tolerances), answer.section())
+        record.add(*_entries(answer, request, options), answer.section())
     print(*answer.lines(), *record.summary(table=False), sep="\n")
     return record.status
 
@@ -88,19 +90,25 @@ def _as_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     return {name: to_tensor(array) for name, array in arrays.items()}
 
 
-def _options(request: OnnxRequest, target: Target) -> dict[str, Any]:
-    """Those of `compare`. PopART's norms take their variance in one pass."""
-    return {
-        "partials": request.partials,
-        "arithmetic": target.arithmetic,
-        "variance": "one_pass",
-        "gelu": "ipu_half",
-        "target": request.target,
-        "tolerances": request.tolerances,
-    }
+def _options(
+    request: OnnxRequest, target: Target, tolerances: Tolerances, tensors: Iterable[Tensor]
+) -> FileOptions:
+    """PopART's norms take their variance in one pass."""
+    about = target.describe()
+    return FileOptions(
+        partials=request.partials,
+        arithmetic=target.arithmetic,
+        variance="one_pass",
+        gelu="ipu_half",
+        target=request.target,
+        table=tolerances,
+        narrowest="float16" if any(x.dtype == torch.float16 for x in tensors) else "float32",
+        chip=about.chip,
+        sdk=about.versions.get("sdk"),
+    )
 
 
-def _entries(answer: FileAnswer, request: OnnxRequest, tolerances: Tolerances) -> list[Entry]:
+def _entries(answer: FileAnswer, request: OnnxRequest, options: FileOptions) -> list[Entry]:
     """A row for each op and type, and in it a case for each node."""
     rows: dict[tuple[str, str], RowEntry] = {}
 
@@ -111,9 +119,12 @@ def _entries(answer: FileAnswer, request: OnnxRequest, tolerances: Tolerances) -
             "partials": request.partials,
             "target": request.target,
         }
-        limits = tolerances.limits(**names | {"op": ""}).as_dict()
         rows[op, dtype] = RowEntry(
-            **names, frontend="poprt", limits=limits, budgets=BUDGETS_VERSION
+            **names,
+            frontend="poprt",
+            limits=options.limits(dtype).as_dict(),
+            budgets=BUDGETS_VERSION,
+            calibration=options.calibration(dtype),
         )
         return CaseEntry(
             **names,
@@ -135,8 +146,7 @@ def _entries(answer: FileAnswer, request: OnnxRequest, tolerances: Tolerances) -
     if (found := answer.found) is not None:
         verdicts = [each.verdict for each in (*found.faults[:1], *found.pairs)]
         worst = max(verdicts, key=severity, default=Verdict(status=found.status))
-        has_half = any(dtype == "float16" for _, dtype in rows)
-        whole = case(_AGAINST, "float16" if has_half else "float32", "the original", worst)
+        whole = case(_AGAINST, options.narrowest, "the original", worst)
         whole.status, whole.comparisons = CaseStatus(found.status), len(found.pairs)
         whole.message = None if found.ok else "\n".join(answer.against_original())
         cases.append(whole)
