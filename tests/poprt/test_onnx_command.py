@@ -273,6 +273,20 @@ def test_the_tolerances_of_the_targets_chip_and_sdk_apply(command, monkeypatch, 
     assert said.status == status, said.text
 
 
+@pytest.mark.parametrize(
+    ("body", "wrong"),
+    [
+        ("b = Tanh(x) a = Exp(x)", "Exp node 'a'"),
+        ("t = Tanh(x) a = Softmax(t) b = Exp(x)", "Softmax node 'a'"),
+        ("t = Tanh(x) a = ReduceMean<axes = [1]>(t) b = Exp(x)", "ReduceMean node 'a'"),
+    ],
+)
+def test_each_output_must_be_the_originals_result_of_its_name(command, body, wrong):
+    types = "float[4, 64] x", "float[4, n] a, float[4, 64] b"
+    said = command(graph(body, *types), against=graph("a = Tanh(x) b = Exp(x)", *types))
+    assert (said.status, said.first_wrong) == (1, wrong)
+
+
 def test_symbolic_sizes_come_from_the_inputs(command):
     model = graph("y = Add(x, z)", "float[n, 64] x, float[n, 1] z", "float[n, 64] y")
     assert command(model, inputs={"x": np.ones((3, 64))}).status == 0

@@ -2,7 +2,8 @@
 
 The file runs on the target (`running`), and each node is held to its own formula (`reading`,
 `judging`). A run in float32 shows which nodes float16 is too small for (`ranges`). With an
-original, `locate` pairs the two graphs' tensors (`against`).
+original, `locate` pairs the two graphs' tensors (`against`), and each result must be the output
+that stands for it (`outputs`).
 """
 
 from ipuverify._jobs.onnx.verifying import OnnxRequest, verify_onnx

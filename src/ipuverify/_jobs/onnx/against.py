@@ -1,5 +1,6 @@
 """Holds a converted file to the model that it was converted from."""
 
+import dataclasses
 import tempfile
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -10,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from ipuverify._budget import VerdictStatus
 from ipuverify._budget.formats import name_of
 from ipuverify._budget.options import Options
 from ipuverify._device.emulator import capturing
@@ -19,6 +21,7 @@ from ipuverify._diagnosis.locate import Located, labelled
 from ipuverify._diagnosis.locate.locating import follow, opened
 from ipuverify._jobs.onnx import precision
 from ipuverify._jobs.onnx.files import CONSTANTS, MOVERS, LoadedFile
+from ipuverify._jobs.onnx.outputs import misplaced
 from ipuverify._jobs.onnx.ranges import Measured, Ranges, label_of
 from ipuverify._jobs.onnx.reading import Interpreter, Primitive
 from ipuverify._jobs.onnx.tables import worked_out
@@ -51,7 +54,17 @@ class Original:
     def locate(
         self, converted: LoadedFile, values: Mapping[str, Tensor], options: Options
     ) -> Located:
-        """`values` has every tensor of `converted`.
+        """`values` has every tensor of `converted`."""
+        found = self._pair(converted, values, options)
+        results = {name: x for name, x in self.ranges.results.items() if isinstance(x, Tensor)}
+        if found.ok and (faults := tuple(misplaced(converted, values, results))):
+            return dataclasses.replace(found, status=VerdictStatus.FAIL, faults=faults)
+        return found
+
+    def _pair(
+        self, converted: LoadedFile, values: Mapping[str, Tensor], options: Options
+    ) -> Located:
+        """Finds the original's tensors among the file's, and judges them.
 
         The original may round wherever the converted file stores 16 bits. Where that is, only the
         pairs can tell. So it is first let round wherever float16 has the range, and in a file of

@@ -58,11 +58,12 @@ class Ranges:
         for node in file.nodes:
             reading.step(node, values)
         self.floats = {name for name, x in values.items() if any(map(_is_float, _tensors(x)))}
-        results = set(self._makers_of([values[name] for name in file.results]))
+        self.results = {name: values[name] for name in file.results}
+        last = set(self._makers_of(list(self.results.values())))
         self._makers.clear()
         self._within: dict[str, list[Measured]] = defaultdict(list)
         for step in reversed(self.steps.values()):
-            step.masks = step not in results and all(map(_lets_masks_be, step.users))
+            step.masks = step not in last and all(map(_lets_masks_be, step.users))
             self._within[step.path[0].output[0]].append(step)
 
     def within(self, node: onnx.NodeProto) -> list[Measured]:
