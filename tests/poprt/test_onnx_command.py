@@ -287,6 +287,11 @@ def test_each_output_must_be_the_originals_result_of_its_name(command, body, wro
     assert (said.status, said.first_wrong) == (1, wrong)
 
 
+def test_a_dropouts_unread_mask_is_not_judged(command):
+    said = command(graph("y, mask = Dropout(x)"))
+    assert said.status == 0, said.text
+
+
 def test_symbolic_sizes_come_from_the_inputs(command):
     model = graph("y = Add(x, z)", "float[n, 64] x, float[n, 1] z", "float[n, 64] y")
     assert command(model, inputs={"x": np.ones((3, 64))}).status == 0

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, numpy_helper
 from torch import Tensor
 
-from ipuverify._device.onnx_protos import read_by, subgraphs
+from ipuverify._device.onnx_protos import names_used, read_by, subgraphs
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.reading import to_tensor
 
@@ -115,7 +115,16 @@ def load_file(path: Path) -> LoadedFile:
         each.CopyFrom(onnx.TensorProto(name=each.name, dims=each.dims, data_type=each.data_type))
     # A message keeps the memory of all that it has held, so only a copy frees the weights'.
     model = onnx.ModelProto.FromString(model.SerializeToString())
+    _drop_unread_masks(model.graph)
     return LoadedFile(path, model, weights, _needed(path, model.graph))
+
+
+def _drop_unread_masks(graph: onnx.GraphProto) -> None:
+    """Before opset 12, a dropout's mask has no defined value outside training."""
+    used = names_used(graph)
+    for node in graph.node:
+        if node.op_type == "Dropout" and used.isdisjoint(node.output[1:]):
+            del node.output[1:]
 
 
 def _needed(path: Path, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
