@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ipuverify._plugin.options import add_run_options, add_sdk_options
 from ipuverify._spec.names import TARGETS
-from ipuverify._targets.options import whole_number
+from ipuverify._targets.options import PARTIALS_NAMES, whole_number
 
 T = TypeVar("T")
 
@@ -18,7 +18,6 @@ PROMPT = (
     "A ferry leaves the harbour at 7:45 and crosses 18 km of open water. Explain, step by step, "
     "why adding the same numbers in a different order can change the last digit of their sum."
 )
-_PARTIALS = {"float32": "float32", "float16": "float16", "float": "float32", "half": "float16"}
 _WEIGHTS = {name: name for name in ("float16", "fp8", "int4")}
 
 
@@ -48,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--partials",
-        type=_list_of(_one_of(_PARTIALS)),
+        type=_list_of(_one_of(PARTIALS_NAMES)),
         default=["float32"],
         metavar="float32|float16",
         help="what matmuls accumulate in (default: float32); `float` and `half` are accepted too",

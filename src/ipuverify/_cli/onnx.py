@@ -10,9 +10,7 @@ from pathlib import Path
 
 from ipuverify._plugin.options import add_run_options, add_sdk_options
 from ipuverify._spec.names import PARTIALS, SDK_TARGETS
-from ipuverify._targets.options import whole_number
-
-_PARTIALS = {"float": "float32", "half": "float16"}
+from ipuverify._targets.options import PARTIALS_NAMES, whole_number
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--partials",
         default="float32",
-        type=lambda name: _PARTIALS.get(name, name),
+        type=lambda name: PARTIALS_NAMES.get(name, name),
         choices=PARTIALS,
         help="what matmuls accumulate in; `float` and `half` are accepted too",
     )

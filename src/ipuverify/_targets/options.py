@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+# What --partials takes: our names for the types, and the SDK's.
+PARTIALS_NAMES = {"float32": "float32", "float16": "float16", "float": "float32", "half": "float16"}
+
 
 class Option(NamedTuple):
     """With `many`, it may be given more than once."""
