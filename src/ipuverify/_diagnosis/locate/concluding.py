@@ -1,6 +1,6 @@
 """Draws the answer from all that the pairs have shown."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from ipuverify._budget import VerdictStatus
 from ipuverify._budget.options import Options
@@ -89,7 +89,7 @@ def _parts(endings: list[Ending]) -> Iterator[str]:
 
 def _notes(search: Search, nodes: list[Node]) -> Iterator[str]:
     """Each kind of note once, for the first place that it fits."""
-    found: dict[Hashable, list[str]] = {}
+    found: dict[str, list[str]] = {}
     for node in nodes:
         for pair, words in _remarks(node):
             title = paired(search.program, pair.tensor, node, pair.verdict).title

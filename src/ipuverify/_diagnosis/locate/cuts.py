@@ -116,7 +116,8 @@ class Cut:
         index = np.array(np.unravel_index(chosen, self.block))
         ours, theirs = (np.array(side.strides) @ index for side in (self.reference, self.program))
         short = np.flatnonzero((self.extents != self.block).any(1))
-        return Samples(ours, theirs, short, (index < self.extents[short, :, None]).all(1))
+        present = np.asarray((index < self.extents[short, :, None]).all(1))
+        return Samples(ours, theirs, short, present)
 
 
 def offsets(axes: list[Axis]) -> Array:

@@ -96,7 +96,7 @@ class Layout:
                 if _same_bytes(rival.holder, piece.holder):
                     other.theirs(used, rival)[rival.theirs] = True
             mine = self.theirs(used, piece)[piece.theirs]
-            taken, total = taken + np.count_nonzero(mine), total + mine.size
+            taken, total = taken + int(np.count_nonzero(mine)), total + mine.size
         return 2 * taken > total
 
 
@@ -172,7 +172,7 @@ def _fit(cut: Cut, ours: Array, shape: Shape, theirs: dict[Holder, Array]) -> La
     partners, distances = unlike.argmin(2), unlike.min(2)
     holders = list(theirs)
     matched = (distances < limit) & _mutual(unlike, partners, distances, holders)
-    blank = ~b.reshape(len(theirs), -1).any(1)
+    blank = np.asarray(~b.reshape(len(theirs), -1).any(1))
     if not matched[a.any(1)].any() and a.any():
         return None
     placed = {
@@ -208,7 +208,8 @@ def _features(blocks: Array) -> Array:
 def _recur(a: Array, b: Array, limit: float) -> bool:
     """Whether a few blocks of `a`, taken from all over it, mostly have their like in `b`."""
     probes = a[len(a) // (2 * _PROBES) :: -(-len(a) // _PROBES)]
-    return 2 * np.count_nonzero(_unlikeness(probes, b, ALIKE, 1).min(1) < limit) >= len(probes)
+    recurring = np.count_nonzero(_unlikeness(probes, b, ALIKE, 1).min(1) < limit)
+    return 2 * int(recurring) >= len(probes)
 
 
 def _unlikeness(a: Array, b: Array, near: float, empty: float) -> Array:
@@ -279,9 +280,9 @@ def _completed(placed: Placed, unlike: Array, blank: Array) -> Placed:
     for h, holder in enumerate(placed):
         # A shard of nothing but padding is no copy.
         if holder not in found and holder.tensor in tensors and not (split and blank[h]):
-            copies[holder] = min(
-                found.values(), key=lambda each, h=h: unlike[each[0], h, each[1]].mean()
-            )
+            options = list(found.values())
+            distances = [unlike[ours, h, theirs].mean() for ours, theirs in options]
+            copies[holder] = options[np.argmin(distances)]
     return found | copies | _damaged_copies(found, len(unlike))
 
 

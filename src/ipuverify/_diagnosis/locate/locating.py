@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -99,9 +99,9 @@ def opened(captured: Captured, replica_axis: int | None = None) -> Program:
 def inferred(program: Program) -> dict[str, Any]:
     """The options of `compare` that the program's tensors and settings call for."""
     products = [each for each in program.computed if each.origin.op == "matmul"]
-    sizes: Counter[str] = Counter()
+    sizes: dict[str, float] = defaultdict(float)
     for tensor in products or program.computed:
-        sizes[tensor.dtype] += math.prod(tensor.shape) ** 0.5  # type: ignore[assignment]
+        sizes[tensor.dtype] += math.prod(tensor.shape) ** 0.5
     dtype = max(sizes, key=sizes.__getitem__, default=None)
     options: dict[str, Any] = {"dtype": dtype if dtype in ("float16", "bfloat16") else None}
     runs = program.recording.runs

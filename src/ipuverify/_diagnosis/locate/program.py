@@ -156,7 +156,7 @@ class Program:
         level = list(starts)
         seen = set(level)
         for _ in range(depth):
-            found = []
+            found: list[CapturedTensor] = []
             while level:
                 for user in self.users.get(level.pop(), ()):
                     if user not in seen:
@@ -222,7 +222,8 @@ def magnitudes_of(values: Array) -> Array:
     """Two figures that stay the same whatever the order, the shards and the padding."""
     sizes = np.abs(values.reshape(-1)[:: 1 + values.size // _ENOUGH | 1], dtype=np.float64)
     sizes = sizes[np.isfinite(sizes)]
-    return np.array(_logarithms(sizes.sum(), np.vdot(sizes, sizes), np.count_nonzero(sizes)))
+    sums = sizes.sum(), np.vdot(sizes, sizes), np.count_nonzero(sizes)
+    return np.array(_logarithms(*map(float, sums)), np.float64)
 
 
 def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTensor]:
