@@ -1,6 +1,5 @@
 """Says where the error of a suite's case entered: by value on the emulator, and else by stages."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,8 +55,6 @@ def locate_case(check: Check, outcome: Outcome) -> Located | None:
     reference = check.row.layer.reference
     if reference is None or not isinstance(check.target, EmulatorTarget):
         return None
-    # A layer makes its module along with its operands, which must not happen under the trace.
-    check = replace(check)
 
     def flat(*values: torch.Tensor) -> Any:
         return check.call(reference, dict(zip(check.tensors, values, strict=True)))

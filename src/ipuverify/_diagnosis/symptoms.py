@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget import Budget, Limits, judge
+from ipuverify._budget.formats import name_of
 
 # Fewer elements than this can fit any pattern by chance.
 FEW = 8
@@ -149,7 +150,7 @@ def _noise(samples: Sequence[Evidence]) -> str | None:
             near = (actual - expected).norm() < 8 * torch.finfo(narrow).eps * expected.norm()
             wide = expected[expected.to(narrow).double() != expected]
             if fits.all() and near and len(wide.unique()) >= FEW:
-                name = str(narrow).removeprefix("torch.")
+                name = name_of(narrow)
                 return f"lost precision: these float32 values all fit in {name}"
     live = deviation > 0
     # Signed along the value and sorted by it, so that a gain or another curve shows as a trend.

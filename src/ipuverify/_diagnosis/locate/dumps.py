@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import torch
 
-from ipuverify._budget.formats import Array
+from ipuverify._budget.formats import Array, name_of
 from ipuverify._budget.nesting import converted
 from ipuverify._device.emulator.capturing.tensors import (
     CapturedRun,
@@ -58,7 +58,7 @@ class Dump:
         rows = tuple(_figures(arrays[row_of.index(row)]) for row in range(len(distinct)))
         inputs = (number - 1,) if number else ()
         origin = TensorOrigin("", str(self._names[number]), inputs=inputs)
-        dtype = str(replicas.dtype).removeprefix("torch.")
+        dtype = name_of(replicas.dtype)
         return CapturedTensor(number, 0, origin, tuple(replicas.shape[1:]), dtype, rows, row_of)
 
 
