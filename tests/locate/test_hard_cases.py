@@ -263,3 +263,37 @@ def test_a_right_tensor_is_not_blamed_for_being_like_the_result():
     assert locate({"up": up, "y": up.tanh()[-1:]}, capped, X).ok
     assert [each.name for each in locate({"up": up, "y": up * 0}, capped, X).faults] == ["y"]
     assert [each.name for each in locate({"up": up}, capped, X).faults] == ["up"]
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, "inconclusive"), (1.01, "fail")])
+def test_a_data_parallel_step_is_judged_up_to_its_loss(gain, status):
+    x, w = drawn((12, 32), (32, 48), dtype=torch.float32)
+    x[6:] *= 1.05
+    with capture() as captured:
+        import popxl
+        from popxl import ops
+
+        def forward(x, w):
+            y = x @ w
+            return ops.mean(y * y)
+
+        ir = popxl.Ir(replication=2)
+        with ir.main_graph:
+            feed = popxl.h2d_stream((6, 32), popxl.float32)
+            operands = ops.host_load(feed), popxl.variable(w.numpy() * gain)
+            graph = ir.create_graph(forward, *operands)
+            backward = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:])
+            call = ops.call_with_info(graph, *operands)
+            seed = popxl.constant(1.0, popxl.float32)
+            (dw,) = ops.call(backward.graph, seed, inputs_dict=backward.inputs_dict(call))
+            for each in (call.outputs[0], ops.collectives.replicated_all_reduce(dw, "mean")):
+                ops.host_store(popxl.d2h_stream(each.shape, each.dtype), each)
+        with popxl.Session(ir, "ipu_hw") as session:
+            session.run({feed: x.view(2, 6, 32).numpy()})
+
+    def step(x, w):
+        loss = (x @ w.requires_grad_()).square().mean()
+        return loss, *torch.autograd.grad(loss, w)
+
+    found = locate(captured, step, x, w)
+    assert found.status == status and "data-parallel" in found.notes[0]

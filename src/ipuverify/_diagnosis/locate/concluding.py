@@ -1,6 +1,7 @@
 """Draws the answer from all that the pairs have shown."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ipuverify._budget import VerdictStatus
 from ipuverify._budget.options import Options
@@ -13,13 +14,21 @@ from ipuverify._diagnosis.locate.program import Program, is_stored
 from ipuverify._diagnosis.locate.results import Ending, Fate
 from ipuverify._diagnosis.locate.searching import Search
 
+_DATA_PARALLEL = (
+    "each data-parallel group has its own loss, so the gradients are not judged; use one group"
+)
+
 
 def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: Options) -> Located:
     program = search.program
     if program.recording.incomplete:
         nodes = _within_reach(nodes)
+    unjudged: tuple[str, ...] = ()
+    if loss := _loss_of_each_group(program, nodes):
+        nodes, unjudged = nodes[: loss.number], (_DATA_PARALLEL,)
+        endings = [replace(each, fate=Fate.MISSING) for each in endings]
     blame = Blame(search, nodes)
-    faults = blame.faults(endings)
+    faults = blame.faults(() if unjudged else endings)
     missing = tuple(each.name for each in endings if each.fate is Fate.MISSING)
     statuses = [VerdictStatus.PASS, *(fault.verdict.status for fault in faults)]
     if missing or not endings or program.recording.incomplete:
@@ -37,7 +46,7 @@ def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: 
         faults=tuple(faults),
         pairs=tuple(pairs.values()),
         missing=missing,
-        notes=(*_parts(endings), *_notes(search, nodes)),
+        notes=(*unjudged, *_parts(endings), *_notes(search, nodes)),
         ops=len(program.computed),
         paired_ops=sum(map(program.computes, blame.explained)),
         weights=sum(map(is_stored, blame.explained)),
@@ -57,6 +66,13 @@ def _within_reach(nodes: list[Node]) -> list[Node]:
         for node in nodes
     ]
     return nodes[: made.index(max(made)) + 1]
+
+
+def _loss_of_each_group(program: Program, nodes: list[Node]) -> Node | None:
+    """From there on, a group's own values cannot be told from wrong copies of the whole batch's."""
+    if not any(each.origin.gradient for each in program.computed):
+        return None
+    return next((n for n in nodes if n.partners.doubt and n.partners.doubt.averages), None)
 
 
 def _longest_gap(program: Program, blame: Blame) -> tuple[int, CapturedTensor | None]:

@@ -29,6 +29,7 @@ class Pair:
         copy: the number of the best copy, which the reference goes on with.
         astray: the replicas whose copy is far from that one.
         narrower: whether the program has fewer bits here than the reference.
+        averages: whether it is one number, of which the copies differ and their mean is right.
         looks: the error's pattern, in words.
     """
 
@@ -40,6 +41,7 @@ class Pair:
     copy: int = 0
     astray: frozenset[int] = frozenset()
     narrower: bool = False
+    averages: bool = False
     looks: tuple[str, ...] = ()
 
     @property
@@ -65,6 +67,10 @@ def judged(gathered: Gathered, budget: Budget, limits: Limits, scale: float = 1.
     if verdict.status != VerdictStatus.FAIL:
         return pair
     copies = evidence.copies.double()
+    if len(copies) > 1 and verdict.elements == 1:
+        each_rounded = blurred(evidence.budget, FORMATS[gathered.dtype], limits, len(copies))
+        mean = copies.mean(0).to(evidence.copies.dtype)
+        pair = replace(pair, averages=judge(mean, each_rounded, limits).ok)
     wrong = np.stack([evidence.outside(copy).numpy() for copy in copies]).reshape(len(copies), -1)
     for elements, each in zip(wrong, verdicts, strict=True):
         # Errors that fail together rather than singly are those of all who hold them.
