@@ -49,7 +49,9 @@ def results(op: Any, dtype: torch.dtype, samples: int, variant: str = "plain") -
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        given = list(itertools.islice(op.sample_inputs("cpu", dtype, set_seed=False), 20 * samples))
+        # `op.sample_inputs` gives the same, but reads the whole stack's source for every op.
+        drawn = op.sample_inputs_func(op, "cpu", dtype, False)
+        given = list(itertools.islice(drawn, 20 * samples))
         step = -(-len(given) // samples) or 1
         for sample in given[step // 2 :: step]:
             reference, inputs = _reference(op, variant), (sample.input, sample.args, sample.kwargs)

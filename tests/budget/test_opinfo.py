@@ -11,7 +11,7 @@ import torch
 
 @pytest.fixture(scope="module")
 def sweep():
-    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/opinfo.py"))
+    return SimpleNamespace(**runpy.run_path(f"{Path(__file__).parents[2]}/benchmarks/opinfo.py"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
 from enum import Enum
@@ -20,6 +21,10 @@ _attached: weakref.WeakSet[DeviceInfo] = weakref.WeakSet()
 def _ipu_count() -> int:
     count = whole_number_setting(IPUS_VARIABLE)
     return 64 if count is None else count
+
+
+# One thread may detach while another waits for a device.
+_attaching = threading.RLock()
 
 
 class DeviceInfo:
@@ -42,10 +47,13 @@ class DeviceInfo:
         """False if another device of this process holds one of the IPUs."""
         if self.type == DeviceType.OfflineIpu:
             raise SdkError("Cannot attach to an offline device")
-        others = [d for d in _attached if d is not self and d.type == self.type == DeviceType.Ipu]
-        if any(set(other.driverIds) & set(self.driverIds) for other in others):
-            return False
-        _attached.add(self)
+        with _attaching:
+            others = [
+                d for d in _attached if d is not self and d.type == self.type == DeviceType.Ipu
+            ]
+            if any(set(other.driverIds) & set(self.driverIds) for other in others):
+                return False
+            _attached.add(self)
         return True
 
     def tryAttachUntilTimeout(self) -> bool:
@@ -55,7 +63,8 @@ class DeviceInfo:
         return self.isAttached
 
     def detach(self) -> None:
-        _attached.discard(self)
+        with _attaching:
+            _attached.discard(self)
 
     def __enter__(self) -> DeviceInfo:
         return self
