@@ -14,6 +14,7 @@ from ipuverify._jobs.suites.seeds import COMMON_CASES, Seeds
 from ipuverify._jobs.suites.verifier import Verifier
 from ipuverify._record.waivers import Waivers
 from ipuverify._spec.case import Row
+from ipuverify._spec.layer import BUILT_IN
 from ipuverify._targets.base import Target
 
 # Where each shape is a compile, cases that the target has not the devices for are passed over.
@@ -59,9 +60,9 @@ class Suite:
     def _set_search(self, test: Callable[..., object], row: Row, shapes: int | None) -> Search:
         """Applies the profile and seed to this test alone, and not to the project's others."""
         own, chosen = hypothesis_private.own_settings(test)
-        examples = (
-            shapes or self.examples or (own.max_examples if chosen else self.profile.examples)
-        )
+        cross_check = row.target == "torch" and row.layer.source == BUILT_IN
+        usual = self.profile.cross_checks if cross_check else self.profile.examples
+        examples = shapes or self.examples or (own.max_examples if chosen else usual)
         seed, common_seed = self.seeds.of_search(test.__name__, row)
         ours = own.backend == "hypothesis"
         common = min(COMMON_CASES, (examples - 1) // 2) if ours else -1

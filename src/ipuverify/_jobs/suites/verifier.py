@@ -59,6 +59,7 @@ class Verifier:
     _shrunk: dict[str, Attempt | None] = field(default_factory=dict)
     _shapes_run: int = 0
     _too_large: Case | None = None
+    _unjudged: Attempt | None = None
 
     def __repr__(self) -> str:
         return f"verify[{self.row.id}]"
@@ -96,6 +97,11 @@ class Verifier:
 
     def finish(self) -> None:
         """After a test that raised nothing. One that ran no case must not pass for verified."""
+        passed = sum(entry.status == CaseStatus.PASS for entry in self.entries)
+        unjudged = sum(entry.status in NO_VERDICT for entry in self.entries)
+        # A few such cases are usual. Where they are most, the first is diagnosed for them all.
+        if self._unjudged and unjudged > passed and not self.target.scarce:
+            self._unjudged.explain()
         if self._too_large and not self.entries:
             self.entries.append(attempt(self._check(self._too_large), self.test).entry)
         if not self.entries:
@@ -163,19 +169,14 @@ class Verifier:
             if entry.status in FAILING:
                 return tried
             if self.failure is None:
-                if self._first_without_a_verdict(entry):
-                    tried.explain()
+                if entry.status in NO_VERDICT:
+                    self._unjudged = self._unjudged or tried
                 self.entries.append(entry)
                 if entry.out_of_time:
                     raise Enough
             if not self._more_data_helps(entry):
                 break
         return None
-
-    def _first_without_a_verdict(self, entry: CaseEntry) -> bool:
-        """That one is diagnosed, unless it would cost a compile. It stands for the others."""
-        first = not any(earlier.status in NO_VERDICT for earlier in self.entries)
-        return entry.status in NO_VERDICT and first and not self.target.scarce
 
     def _more_data_helps(self, entry: CaseEntry) -> bool:
         """Not for a shape that cannot run. Off the device, only to follow how a shape rounds."""
