@@ -103,7 +103,7 @@ def accumulators_of_17_bits(real, fpu, x, axes):
     return x
 
 
-@altered("_device.emulator.norms:Layout.mean")
+@altered("_device.emulator.norms:NormLayout.mean")
 def narrow_norm(real, layout, fpu, x, dtype):
     total = x.reshape(*x.shape[:2], -1).astype(HALF).cumsum(-1)[..., -1].astype(FLOAT)
     return fpu.round(total / layout.count(x), dtype).reshape(real(layout, fpu, x, dtype).shape)

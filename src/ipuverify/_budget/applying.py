@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ipuverify._budget.allowance import allowance
 from ipuverify._budget.arithmetic import Arithmetic, stepped
-from ipuverify._budget.calls import Call, tensors_among
+from ipuverify._budget.calls import AtenCall, tensors_among
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import FLOAT, HALF, Array, casts_exactly
 from ipuverify._budget.history import History
@@ -35,7 +35,7 @@ def cast_to(dtype: torch.dtype, ar: Arithmetic, x: Estimate) -> Estimate:
 
 
 def apply_rule(
-    call: Call,
+    call: AtenCall,
     shadows: Shadows,
     history: History,
     arithmetic: Callable[[torch.dtype, History], Arithmetic],
@@ -81,7 +81,7 @@ def apply_rule(
     return tuple(tensors) if isinstance(out, tuple) else tensors[0]
 
 
-def _working_dtype(call: Call, out: object) -> torch.dtype:
+def _working_dtype(call: AtenCall, out: object) -> torch.dtype:
     """That of the result, or for a comparison that of the operands."""
     first = next(tensors_among(out), call.operands[0])
     if first.is_floating_point() and call.op.name != "native_layer_norm_backward":
@@ -91,7 +91,7 @@ def _working_dtype(call: Call, out: object) -> torch.dtype:
 
 
 def _operand(
-    call: Call, tensor: Tensor, x: Estimate, dtype: torch.dtype, ar: Arithmetic
+    call: AtenCall, tensor: Tensor, x: Estimate, dtype: torch.dtype, ar: Arithmetic
 ) -> Estimate | float:
     rounds = call.op.name not in EXACT
     wider = tensor.is_floating_point() and tensor.dtype.itemsize > dtype.itemsize
@@ -103,7 +103,7 @@ def _operand(
     return x.loosened(flushed_operand(ar, tensor)) if x.exact and rounds else x
 
 
-def _is_cast_first(call: Call, tensor: Tensor, dtype: torch.dtype) -> bool:
+def _is_cast_first(call: AtenCall, tensor: Tensor, dtype: torch.dtype) -> bool:
     """torch casts an operand to an op's `dtype=`, and an integer to the float that it meets."""
     if not dtype.is_floating_point or casts_exactly(tensor.dtype, dtype):
         return False
@@ -125,7 +125,7 @@ def flushed_operand(ar: Arithmetic, tensor: Tensor) -> Array | None:
     return FLOAT.smallest_normal * subnormal if subnormal.any() else None
 
 
-def _require_matching(call: Call) -> None:
+def _require_matching(call: AtenCall) -> None:
     """Raises torch's own error if the operands of a matmul do not go together."""
     *_, a, b = call.operands
     inner = b.shape[-2] if b.ndim > 1 else b.shape[0]

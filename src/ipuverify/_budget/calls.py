@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ipuverify._budget.torch_private import Op
+from ipuverify._budget.torch_private import AtenOp
 from ipuverify._errors import UsageError
 
 
@@ -28,8 +28,8 @@ def tensors_among(*values: object) -> Iterator[Tensor]:
 
 
 @dataclass(frozen=True)
-class Call:
-    op: Op
+class AtenCall:
+    op: AtenOp
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -58,9 +58,9 @@ class Call:
             return tuple(tensors_among(self.args[0]))
         return tuple(tensors_among(*(self.kwargs[name] for name in self.op.results)))
 
-    def on_copies(self) -> "Call":
+    def on_copies(self) -> "AtenCall":
         """The same call, but leaving its targets as they are."""
         if self.op.in_place:
-            return Call(self.op, (self.args[0].clone(), *self.args[1:]), self.kwargs)
+            return AtenCall(self.op, (self.args[0].clone(), *self.args[1:]), self.kwargs)
         copies = {name: self.kwargs[name].clone() for name in self.op.results}
-        return Call(self.op, self.args, self.kwargs | copies)
+        return AtenCall(self.op, self.args, self.kwargs | copies)

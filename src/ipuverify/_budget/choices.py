@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget.allowance import allowance
-from ipuverify._budget.calls import Call, tensors_among
+from ipuverify._budget.calls import AtenCall, tensors_among
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import Array, as_float64
 from ipuverify._budget.shadows import each_once
@@ -26,7 +26,7 @@ _RANKING_ALONG = ("max", "min", "median", "nanmedian")
 _MOST_TURNS = 6
 
 
-def ranks(call: Call) -> bool:
+def ranks(call: AtenCall) -> bool:
     return call.op.name in _RANKING or (call.op.name in _RANKING_ALONG and "dim" in call.arguments)
 
 
@@ -81,7 +81,7 @@ class Choices:
                 other = other.clip(contents.min(), contents.max())
             np.copyto(contents, other, "unsafe", where=open_)
 
-    def rank(self, call: Call, x: Estimate) -> tuple[Tensor, Estimate]:
+    def rank(self, call: AtenCall, x: Estimate) -> tuple[Tensor, Estimate]:
         """For an op that `ranks` the elements `x`: the indices that it gives, and those values."""
         dim = call.arguments.get("dim", _RANKING.get(call.op.name))
         axis = -1 if dim is None or not x.shape else dim % len(x.shape) - len(x.shape)
@@ -123,7 +123,7 @@ def rivals_trade_places(value: Array, least: Array, most: Array, has_rivals: Arr
     return np.where(has_rivals, np.fmax(most - value, value - least), 0)
 
 
-def _functional(call: Call, keys: Tensor) -> object:
+def _functional(call: AtenCall, keys: Tensor) -> object:
     """The same op on other elements, and with no `out=`."""
     return getattr(torch.ops.aten, call.op.name)(keys, *call.args[1:], **call.options)
 

@@ -13,7 +13,7 @@ from ipuverify._budget import movement, spellings
 from ipuverify._budget.allowance import allowance
 from ipuverify._budget.applying import apply_rule, cast_to
 from ipuverify._budget.arithmetic import Arithmetic
-from ipuverify._budget.calls import Call, NoRule, tensors_among
+from ipuverify._budget.calls import AtenCall, NoRule, tensors_among
 from ipuverify._budget.choices import Choices, ranks
 from ipuverify._budget.formats import Format, casts_exactly, format_of
 from ipuverify._budget.history import History
@@ -23,7 +23,7 @@ from ipuverify._budget.overflow import HIGHEST_MASK
 from ipuverify._budget.rules import EXACT, RULES
 from ipuverify._budget.shadows import Shadows, is_open
 from ipuverify._budget.tolerances import Limits
-from ipuverify._budget.torch_private import Interceptor, Op, map_tensors
+from ipuverify._budget.torch_private import AtenOp, Interceptor, map_tensors
 from ipuverify._errors import UsageError
 
 # These only relabel memory, though torch does not call them views.
@@ -45,11 +45,11 @@ _PICKS = frozenset(
 _SLOW = ("convolution", "convolution_backward")
 
 
-def is_view(op: Op) -> bool:
+def is_view(op: AtenOp) -> bool:
     return op.is_view or op.name in _UNSAFE_VIEWS
 
 
-def only_moves(call: Call, outputs: tuple[Tensor, ...]) -> bool:
+def only_moves(call: AtenCall, outputs: tuple[Tensor, ...]) -> bool:
     """Whether it only relabels, copies or widens."""
     if call.op.name in _CASTS:
         return casts_exactly(call.operands[-1].dtype, outputs[0].dtype)
@@ -64,7 +64,7 @@ class Follower(Interceptor):
         self.lowering, self.limits, self.choices = lowering, limits, choices
         self.shadows, self.originals = Shadows(), Originals()
         # The ops that are being spelt out, and the narrowest format that their steps may store.
-        self.spelling: tuple[Op, ...] = ()
+        self.spelling: tuple[AtenOp, ...] = ()
         self.narrowest: Format | None = None
         self._paused = False
         self._from_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -79,7 +79,7 @@ class Follower(Interceptor):
             self._paused = False
 
     @contextlib.contextmanager
-    def inside(self, spelling: tuple[Op, ...], narrowest: Format | None) -> Iterator[None]:
+    def inside(self, spelling: tuple[AtenOp, ...], narrowest: Format | None) -> Iterator[None]:
         before = self.spelling, self.narrowest
         self.spelling, self.narrowest = spelling, narrowest
         try:
@@ -93,8 +93,8 @@ class Follower(Interceptor):
             format = self.narrowest
         return Arithmetic(format, self.lowering, self.limits, history)
 
-    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        call = Call(op, args, kwargs)
+    def intercept(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        call = AtenCall(op, args, kwargs)
         if self._paused:
             return call.run()
         if op.is_composite and op.name not in RULES:
@@ -106,11 +106,11 @@ class Follower(Interceptor):
                 return steps()
         return self.step(call)
 
-    def step(self, call: Call) -> object:
+    def step(self, call: AtenCall) -> object:
         """Where a subclass can watch."""
         return self.follow(call)
 
-    def follow(self, call: Call) -> object:
+    def follow(self, call: AtenCall) -> object:
         """Runs an op, and gives its results their shadows."""
         if is_view(call.op):
             if call.op.overload == "dtype" and call.args[0].dtype != call.args[1]:
@@ -159,7 +159,7 @@ class Follower(Interceptor):
             raise NoRule(use)
         return tensor.clone()
 
-    def _computed(self, call: Call) -> object:
+    def _computed(self, call: AtenCall) -> object:
         name = call.op.name
         _require_plain(call)
         if name == "_local_scalar_dense":
@@ -191,13 +191,13 @@ class Follower(Interceptor):
             return apply_rule(call, self.shadows, history, self.arithmetic)
         return self._spelt_out(call)
 
-    def _exactly(self, call: Call) -> object:
+    def _exactly(self, call: AtenCall) -> object:
         out = call.run()
         for target in call.targets:
             self.shadows.forget(target)
         return out
 
-    def _cast(self, call: Call, history: History, rounded: bool) -> object:
+    def _cast(self, call: AtenCall, history: History, rounded: bool) -> object:
         source = call.operands[-1]
         dtype = call.kwargs.get("dtype") or call.args[0].dtype
         exact_cast = casts_exactly(source.dtype, dtype)
@@ -210,7 +210,7 @@ class Follower(Interceptor):
         self.shadows.write(out, x, history)
         return out
 
-    def _ranked(self, call: Call, history: History) -> object:
+    def _ranked(self, call: AtenCall, history: History) -> object:
         if call.targets:
             raise NotImplementedError
         out = call.run()
@@ -221,7 +221,7 @@ class Follower(Interceptor):
         self.shadows.write(out[0], values, history)
         return out[0], indices
 
-    def _spelt_out(self, call: Call) -> object:
+    def _spelt_out(self, call: AtenCall) -> object:
         spelling = spellings.spelling(call)
         # Some of torch's spellings lead back to the op itself.
         if spelling is None or call.op in self.spelling:
@@ -239,7 +239,7 @@ class Follower(Interceptor):
 
 
 @allowance
-def stored_steps(call: Call) -> Format:
+def stored_steps(call: AtenCall) -> Format:
     """Each step of a spelt-out op rounds to the precision of the op's first operand
 
     torch's spellings work in float32, but a kernel may store each of their steps.
@@ -253,7 +253,7 @@ def _stored_in(targets: tuple[Tensor, ...], out: object) -> Tensor | tuple[Tenso
     return targets[0] if len(targets) == 1 else targets
 
 
-def _require_plain(call: Call) -> None:
+def _require_plain(call: AtenCall) -> None:
     for tensor in call.operands:
         if tensor.device.type != "cpu":
             raise UsageError(f"the reference has a tensor on {tensor.device}; move it to the CPU")
@@ -266,7 +266,7 @@ def _require_plain(call: Call) -> None:
         raise NoRule("the gradient of a product with a NaN")
 
 
-def _needed_exactly(call: Call) -> list[Tensor]:
+def _needed_exactly(call: AtenCall) -> list[Tensor]:
     """The integer operands whose error this op cannot pass on as so many steps either way."""
     name, operands = call.op.name, call.operands
     if movement.only_copies(call):
@@ -276,13 +276,13 @@ def _needed_exactly(call: Call) -> list[Tensor]:
     return [] if name in _CASTS or (name in RULES and not jumps) else list(operands)
 
 
-def _masks_out(call: Call) -> bool:
+def _masks_out(call: AtenCall) -> bool:
     """Whether one side of a selection is so far out that "either side" would allow anything."""
     sides = (torch.as_tensor(each).double() for each in call.args)
     return any(not (each.abs() < -HIGHEST_MASK).all() for each in sides)
 
 
-def _cannot_round(call: Call) -> bool:
+def _cannot_round(call: AtenCall) -> bool:
     """Whether torch's own result is the only right one, given exact operands."""
     name = call.op.name
     if name in EXACT or name in _PICKS or movement.only_copies(call):

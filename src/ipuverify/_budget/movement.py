@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipuverify._budget.calls import Call, tensors_among
+from ipuverify._budget.calls import AtenCall, tensors_among
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.formats import as_float64
 
@@ -22,17 +22,17 @@ _SELECTORS = ("mask", "index", "indices")
 _FIRST = 2.0**52
 
 
-def only_copies(call: Call) -> bool:
+def only_copies(call: AtenCall) -> bool:
     adds = call.arguments.get("accumulate") or "reduce" in call.op.overload
     return call.op.name in _MOVES and not adds
 
 
-def selectors(call: Call) -> list[Tensor]:
+def selectors(call: AtenCall) -> list[Tensor]:
     """The operands that say which elements are copied."""
     return list(tensors_among(*(call.arguments.get(name) for name in _SELECTORS)))
 
 
-def move(call: Call, read: Callable[[Tensor], Estimate]) -> Callable[[Tensor], Estimate]:
+def move(call: AtenCall, read: Callable[[Tensor], Estimate]) -> Callable[[Tensor], Estimate]:
     """Call before the op runs. Returns what makes an estimate of its real result."""
     if call.op.name == "clone":
         same = read(call.args[0])

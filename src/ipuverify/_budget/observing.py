@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget.budget import Budget
-from ipuverify._budget.calls import Call, tensors_among
+from ipuverify._budget.calls import AtenCall, tensors_among
 from ipuverify._budget.choices import Choices
 from ipuverify._budget.estimate import Estimate
 from ipuverify._budget.following import Follower, is_view, only_moves
@@ -114,7 +114,7 @@ class Step:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    _call: Call = field(repr=False)
+    _call: AtenCall = field(repr=False)
     _follower: Follower = field(repr=False)
     _put_back: tuple[Callable[[], None], ...] = field(repr=False)
 
@@ -188,7 +188,7 @@ class ObservedFollower(Follower):
         self._seen: weakref.WeakKeyDictionary[torch.UntypedStorage, set[object]]
         self._seen = weakref.WeakKeyDictionary()
 
-    def step(self, call: Call) -> object:
+    def step(self, call: AtenCall) -> object:
         if self.spelling:
             return self.follow(call)
         for tensor in filter(self._is_new, call.operands):

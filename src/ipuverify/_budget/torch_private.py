@@ -31,7 +31,7 @@ except (ImportError, AttributeError) as error:
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class AtenOp:
     """One overload of an aten op.
 
     Attributes:
@@ -70,11 +70,11 @@ class Op:
 
 
 @functools.cache
-def _described(call: OpOverload) -> Op:
+def _described(call: OpOverload) -> AtenOp:
     try:
         name = call.overloadpacket.__name__
         in_place = name.endswith("_") and not name.endswith("__")
-        return Op(
+        return AtenOp(
             call=call,
             name=name.removesuffix("_") if in_place else name,
             overload=call._overloadname,
@@ -92,7 +92,7 @@ def _described(call: OpOverload) -> Op:
 class Interceptor(TorchDispatchMode):
     """Inside `with`, each op that torch runs goes to `intercept`, whose own ops do not."""
 
-    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def intercept(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Returns the op's result, which `op.call(*args, **kwargs)` computes."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipuverify._budget.torch_private import Interceptor, Op, tensors_in
+from ipuverify._budget.torch_private import AtenOp, Interceptor, tensors_in
 from ipuverify._spec.free_memory import LONG, WEIGHT_COPIES
 from ipuverify._spec.layer import Operand
 from ipuverify._spec.placement import Mesh, pieces
@@ -26,7 +26,7 @@ class _Sizes(Interceptor):
         super().__init__()
         self.made = [0]
 
-    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def intercept(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         out = op.call(*args, **kwargs)
         if not op.is_view:
             self.made += _elements(out)

@@ -17,7 +17,7 @@ from ipuverify._jobs.suites.profiles import PROFILES
 from ipuverify._plugin import spelling
 from ipuverify._plugin.options import PREFIX, RUN_OPTIONS, add_options
 from ipuverify._plugin.planning import Planning, has_rows, is_recorded
-from ipuverify._plugin.recording import Recording
+from ipuverify._plugin.recording import RunRecording
 from ipuverify._spec.names import RUNS
 from ipuverify._targets.options import SDK_OPTIONS, destination
 
@@ -94,7 +94,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if options.ipuverify_seed is None:
         seed = PROFILES[options.ipuverify_profile].seed
         options.ipuverify_seed = secrets.randbelow(10**9) if seed is None else seed
-    recording = Recording(config)
+    recording = RunRecording(config)
     register(recording, "ipuverify-recording")
     register(Planning(config, begin=recording.begin), "ipuverify-planning")
 

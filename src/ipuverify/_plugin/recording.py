@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ipuverify._plugin.session_record import SessionRecord
 
 
-class Recording:
+class RunRecording:
     """A run has a record from its start if it has rows, and otherwise from its first comparison."""
 
     def __init__(self, config: pytest.Config) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from ipuverify._budget.calls import Call
+from ipuverify._budget.calls import AtenCall
 from ipuverify._budget.spellings import (  # noqa: F401
     attention,
     complex_numbers,
@@ -16,7 +16,7 @@ from ipuverify._budget.spellings import (  # noqa: F401
 from ipuverify._budget.spellings.table import SPELLINGS, WRITTEN_OUT, Spelling
 
 
-def written_out(call: Call) -> Callable[[], object] | None:
+def written_out(call: AtenCall) -> Callable[[], object] | None:
     """For an op that is shorthand for several: those, as if the reference had written them."""
     if call.op.name in WRITTEN_OUT:
         return partial(WRITTEN_OUT[call.op.name], *call.args, **call.kwargs)
@@ -27,7 +27,7 @@ def written_out(call: Call) -> Callable[[], object] | None:
     return None
 
 
-def spelling(call: Call) -> Spelling | None:
+def spelling(call: AtenCall) -> Spelling | None:
     """The steps inside an op. torch has spellings for most of its own."""
     if call.op.name == "grid_sampler_2d" and call.operands[0].dtype.itemsize < 4:
         # Its kernel rounds coordinates in other steps, and then takes other pixels.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ipuverify._budget import movement
-from ipuverify._budget.calls import Call, NoRule
+from ipuverify._budget.calls import AtenCall, NoRule
 from ipuverify._budget.torch_private import map_tensors
 
 _Number = Tensor | complex
@@ -61,7 +61,7 @@ _ARITHMETIC: dict[str, Callable[..., _Parts]] = {
 }
 
 
-def takes(call: Call) -> bool:
+def takes(call: AtenCall) -> bool:
     """Whether it computes on complex numbers, or makes them from real ones."""
     if not call.operands:
         return False
@@ -74,7 +74,7 @@ def takes(call: Call) -> bool:
     )
 
 
-def in_real_parts(call: Call) -> Tensor:
+def in_real_parts(call: AtenCall) -> Tensor:
     name = call.op.name
     if name in _ARITHMETIC:
         out = _joined(_ARITHMETIC[name](*call.args, **call.options))
@@ -94,7 +94,7 @@ def in_real_parts(call: Call) -> Tensor:
     return call.targets[0] if call.targets else out
 
 
-def _on_part(call: Call, part: int) -> Tensor:
+def _on_part(call: AtenCall, part: int) -> Tensor:
     """An op that treats real and imaginary parts alike, on one of them."""
     selectors = movement.selectors(call)
 

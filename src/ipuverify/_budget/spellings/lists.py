@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ipuverify._budget.calls import Call, NoRule
+from ipuverify._budget.calls import AtenCall, NoRule
 from ipuverify._budget.spellings.table import spells
 
 _EACH = "_foreach_"
@@ -13,11 +13,11 @@ _EACH = "_foreach_"
 _NAMES = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
-def takes(call: Call) -> bool:
+def takes(call: AtenCall) -> bool:
     return call.op.name.startswith(_EACH)
 
 
-def one_by_one(call: Call) -> list[Tensor] | None:
+def one_by_one(call: AtenCall) -> list[Tensor] | None:
     name = call.op.name.removeprefix(_EACH)
     name = _NAMES.get(name, name)
     single = getattr(torch.ops.aten, f"{name}_" if call.op.in_place else name, None)

@@ -10,14 +10,14 @@ import numpy as np
 NAN = 0x80
 
 
-class Format(NamedTuple):
+class Fp8Format(NamedTuple):
     mantissa_bits: int
     bias: int
 
 
 F143 = np.dtype([("float8_143", "u1")])
 F152 = np.dtype([("float8_152", "u1")])
-FORMATS = {F143: Format(mantissa_bits=3, bias=8), F152: Format(mantissa_bits=2, bias=16)}
+FORMATS = {F143: Fp8Format(mantissa_bits=3, bias=8), F152: Fp8Format(mantissa_bits=2, bias=16)}
 
 
 @functools.lru_cache(maxsize=None)

@@ -11,7 +11,7 @@ from . import arithmetic, warn_of_defect
 from .arithmetic import FLOAT, Fpu
 
 
-class Layout(NamedTuple):
+class NormLayout(NamedTuple):
     """Which elements share statistics."""
 
     axes: tuple[int, ...]
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 def statistics(
-    fpu: Fpu, x: np.ndarray, layout: Layout, eps: float, dtype: np.dtype
+    fpu: Fpu, x: np.ndarray, layout: NormLayout, eps: float, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and 1 / sqrt(variance + eps), both stored as `dtype`."""
     mean = layout.mean(fpu, x, dtype)
@@ -65,7 +65,7 @@ def input_gradient(
     dy: np.ndarray,
     whitened: np.ndarray,
     inverse_std: np.ndarray,
-    layout: Layout,
+    layout: NormLayout,
     dtype: np.dtype,
 ) -> np.ndarray:
     """(dy - whitened * mean(dy * whitened) - mean(dy)) / std, dy having met the gain already.

@@ -14,7 +14,7 @@ from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed
 from ipuverify._device.calling import Arrays, call_with
 from ipuverify._device.graphs.heads import PROJECTIONS, Heads, distances
 from ipuverify._device.graphs.mlp import RowParallelLinear, fan_out
-from ipuverify._device.graphs.modules import Call, LayerModule, nested
+from ipuverify._device.graphs.modules import LayerCall, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
 from ipuverify._device.graphs.weights import Built, Loaded, Outputs, cut, grouping, per_group
 
@@ -131,7 +131,7 @@ def rotary_inputs(params: dict[str, Any]) -> list[popxl.Tensor]:
 
 def attention(x: popxl.Tensor, dy: popxl.Tensor | None = None, **params: Any) -> Built:
     layer = Attention(x.shape[1], call_with(Heads, params))
-    return Call(layer, x, others=rotary_inputs(params)).run(dy, layer.heads.shards)
+    return LayerCall(layer, x, others=rotary_inputs(params)).run(dy, layer.heads.shards)
 
 
 class CachedAttention(Attention):
@@ -170,7 +170,7 @@ def cached_attention(x: popxl.Tensor, step: popxl.Tensor, *, slots: int, **param
         for name in ("keys", "values")
     }
     others = [step, *caches.values(), *rotary_inputs(params)]
-    call = Call(CachedAttention(x.shape[1], heads), x, others=others)
+    call = LayerCall(CachedAttention(x.shape[1], heads), x, others=others)
     y, *updated = call.forward().outputs
     for cache, new in zip(caches.values(), updated):
         ops.var_updates.copy_var_update_(cache, new)

@@ -10,7 +10,7 @@ from ipuverify._device.calling import Arrays, call_with
 from ipuverify._device.graphs.attention import Attention, rotary_inputs
 from ipuverify._device.graphs.heads import Heads
 from ipuverify._device.graphs.mlp import GatedMLP
-from ipuverify._device.graphs.modules import Call, LayerModule, nested
+from ipuverify._device.graphs.modules import LayerCall, LayerModule, nested
 from ipuverify._device.graphs.norms import RMSNorm
 from ipuverify._device.graphs.weights import Built
 
@@ -48,7 +48,7 @@ def llama_block(
 ) -> Built:
     mlp = GatedMLP(hidden, intermediate, shards, hidden_shards)
     block = Block(RMSNorm(eps, hidden_shards), mlp)
-    return Call(block, x, shard_over).run(dy, shards * hidden_shards)
+    return LayerCall(block, x, shard_over).run(dy, shards * hidden_shards)
 
 
 class DecoderLayer(LayerModule):
@@ -76,4 +76,4 @@ def llama_layer(x: popxl.Tensor, *, hidden: int, intermediate: int, **params: An
     heads = call_with(Heads, params)
     block = Block(RMSNorm(heads.eps), GatedMLP(hidden, intermediate, heads.shards))
     layer = DecoderLayer(RMSNorm(heads.eps), Attention(hidden, heads), block)
-    return Call(layer, x, others=rotary_inputs(params)).run(None, heads.shards)
+    return LayerCall(layer, x, others=rotary_inputs(params)).run(None, heads.shards)

@@ -14,7 +14,7 @@ from popxl_addons.ops.rotary_pos_embed import trig_table_constants
 from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs import norms
 from ipuverify._device.graphs.mlp import GatedMLP, fan_out
-from ipuverify._device.graphs.modules import Call
+from ipuverify._device.graphs.modules import LayerCall
 from ipuverify._device.graphs.weights import Built, Loaded, Outputs, grouping
 
 
@@ -88,7 +88,7 @@ def one_pass_variance(x: popxl.Tensor, *, eps: float, workaround: bool) -> Built
 def rank_3_norm(x: popxl.Tensor, *, eps: float, workaround: bool) -> Built:
     norms.use_stable_norm(True)
     rows = x.reshape((-1, x.shape[-1])) if workaround else x
-    outputs, load = Call(norms.LayerNorm(eps), rows).run(None, 1)
+    outputs, load = LayerCall(norms.LayerNorm(eps), rows).run(None, 1)
     return {"y": outputs["y"].reshape(x.shape)}, load
 
 
@@ -110,7 +110,7 @@ def plain_all_reduce(
     workaround: bool = False,
 ) -> Built:
     mlp = GatedMLP if workaround else InferenceMLP
-    return Call(mlp(hidden, intermediate, shards), x).run(dy, shards)
+    return LayerCall(mlp(hidden, intermediate, shards), x).run(dy, shards)
 
 
 def gather_gradient(
@@ -131,4 +131,4 @@ def distributed_norm_gradient(
 ) -> Built:
     norms.use_stable_norm(True)
     norm = norms.TrainableDistributedLayerNorm if workaround else norms.DistributedLayerNorm
-    return Call(norm(eps, shards), x).run(dy, shards)
+    return LayerCall(norm(eps, shards), x).run(dy, shards)

@@ -17,7 +17,7 @@ from popxl_addons.ops.replicated_strided_collectives import (
 )
 
 from ipuverify._device.calling import Arrays
-from ipuverify._device.graphs.modules import Call, LayerModule, nested
+from ipuverify._device.graphs.modules import LayerCall, LayerModule, nested
 from ipuverify._device.graphs.weights import Built, cut, grouping, per_group
 
 ACTIVATIONS = {"silu": ops.swish, "gelu": ops.geluerf, "gelu_tanh": ops.gelu, "relu": ops.relu}
@@ -90,7 +90,9 @@ def gated_mlp(
     shards: int,
     activation: str = "silu",
 ) -> Built:
-    return Call(GatedMLP(hidden, intermediate, shards, activation=activation), x).run(dy, shards)
+    return LayerCall(GatedMLP(hidden, intermediate, shards, activation=activation), x).run(
+        dy, shards
+    )
 
 
 class RowParallelLinear(LayerModule):
@@ -119,7 +121,7 @@ class RowParallelLinear(LayerModule):
 
 
 def row_parallel_linear(x: popxl.Tensor, *, hidden: int, shards: int) -> Built:
-    return Call(RowParallelLinear(hidden, shards), x).run(None, shards)
+    return LayerCall(RowParallelLinear(hidden, shards), x).run(None, shards)
 
 
 class PlainMLP(LayerModule):
@@ -143,4 +145,4 @@ class PlainMLP(LayerModule):
 
 
 def plain_mlp(x: popxl.Tensor, *, intermediate: int, shards: int, activation: str) -> Built:
-    return Call(PlainMLP(x.shape[1], intermediate, shards, activation), x).run(None, shards)
+    return LayerCall(PlainMLP(x.shape[1], intermediate, shards, activation), x).run(None, shards)

@@ -35,7 +35,7 @@ def nested(**parts: Arrays) -> Arrays:
     return {f"{part}.{name}": data for part in parts for name, data in parts[part].items()}
 
 
-class Call:
+class LayerCall:
     """A module's graph and variables.
 
     With `shard_over`, each weight is an RTS variable. It is spread over that many of the replicas

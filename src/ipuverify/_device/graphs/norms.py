@@ -11,7 +11,7 @@ from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce
 
 from ipuverify._device.calling import Arrays
-from ipuverify._device.graphs.modules import Call, LayerModule
+from ipuverify._device.graphs.modules import LayerCall, LayerModule
 from ipuverify._device.graphs.weights import Built, cut, grouping
 
 
@@ -85,18 +85,18 @@ def use_stable_norm(stable: bool) -> None:
 
 
 def rms_norm(x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, shards: int) -> Built:
-    return Call(RMSNorm(eps), x).run(dy, shards)
+    return LayerCall(RMSNorm(eps), x).run(dy, shards)
 
 
 def gemma_norm(x: popxl.Tensor, *, eps: float) -> Built:
-    return Call(GemmaNorm(eps), x).run(None, 1)
+    return LayerCall(GemmaNorm(eps), x).run(None, 1)
 
 
 def layer_norm(
     x: popxl.Tensor, dy: popxl.Tensor | None = None, *, eps: float, stable: bool, shards: int
 ) -> Built:
     use_stable_norm(stable)
-    return Call(LayerNorm(eps), x).run(dy, shards)
+    return LayerCall(LayerNorm(eps), x).run(dy, shards)
 
 
 def distributed_layer_norm(
@@ -104,4 +104,4 @@ def distributed_layer_norm(
 ) -> Built:
     use_stable_norm(stable)
     norm = DistributedLayerNorm if dy is None else TrainableDistributedLayerNorm
-    return Call(norm(eps, shards), x).run(dy, shards)
+    return LayerCall(norm(eps, shards), x).run(dy, shards)

@@ -10,7 +10,7 @@ from popxl import ops
 from popxl_addons.ops import replicated_strided_collectives as strided
 
 from ipuverify._device.graphs.mlp import GatedMLP
-from ipuverify._device.graphs.modules import Call
+from ipuverify._device.graphs.modules import LayerCall
 from ipuverify._device.graphs.rts import gather, shard_group
 from ipuverify._device.graphs.weights import Built, Loaded, Outputs, grouping, zeros
 
@@ -40,7 +40,7 @@ def adam_steps(
     weight_decay: float,
 ) -> Built:
     """Each run is one step. Every output holds gate, up and down as [3, intermediate, hidden]."""
-    call = Call(GatedMLP(hidden, intermediate, shards), x, shard_over, stored=popxl.float32)
+    call = LayerCall(GatedMLP(hidden, intermediate, shards), x, shard_over, stored=popxl.float32)
     holders = grouping(shards, data_parallel)
     weight_group, group = shard_group(holders, shard_over), shard_group(holders, state_shard_over)
     # The replicas that keep the same shard of the optimiser's state.

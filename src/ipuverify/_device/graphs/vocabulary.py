@@ -13,7 +13,7 @@ from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_lo
 
 from ipuverify._device.calling import Arrays
 from ipuverify._device.graphs.mlp import fan_in
-from ipuverify._device.graphs.modules import Call, LayerModule
+from ipuverify._device.graphs.modules import LayerCall, LayerModule
 from ipuverify._device.graphs.weights import Built, cut, grouping
 
 IGNORED = -100
@@ -68,7 +68,7 @@ def embedding(
     shards: int,
     dtype: popxl.dtype,
 ) -> Built:
-    return Call(ShardedEmbedding(vocab, hidden, shards, dtype), ids).run(dy, shards)
+    return LayerCall(ShardedEmbedding(vocab, hidden, shards, dtype), ids).run(dy, shards)
 
 
 class LMHead(Vocabulary):
@@ -95,7 +95,7 @@ class LMHead(Vocabulary):
 
 
 def lm_head(x: popxl.Tensor, *, vocab: int, shards: int, biased: bool = False) -> Built:
-    return Call(LMHead(vocab, shards, biased), x).run(None, shards)
+    return LayerCall(LMHead(vocab, shards, biased), x).run(None, shards)
 
 
 class CrossEntropy(Vocabulary):
@@ -139,4 +139,4 @@ def cross_entropy(
     vocab: int,
     shards: int,
 ) -> Built:
-    return Call(CrossEntropy(vocab, shards), x, others=[labels]).run(dy, shards)
+    return LayerCall(CrossEntropy(vocab, shards), x, others=[labels]).run(dy, shards)

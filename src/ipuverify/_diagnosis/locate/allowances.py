@@ -13,7 +13,7 @@ from ipuverify._budget.rules import RULES
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.gathering import Gathered
 from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout
-from ipuverify._diagnosis.locate.program import Program, dtype_of
+from ipuverify._diagnosis.locate.program import CapturedProgram, dtype_of
 
 # A table that was worked out in float32 is off by this share of its largest entry: a rotary angle
 # at position 2048 has an error of 2^-13.
@@ -61,7 +61,9 @@ def as_stored(budget: Budget, tensor: CapturedTensor, limits: Limits) -> Budget:
     return blurred(exact, min(formats, key=lambda each: each.digits), limits, steps=2)
 
 
-def with_own_gelu(budget: Budget, layout: Layout, program: Program, limits: Limits) -> Budget:
+def with_own_gelu(
+    budget: Budget, layout: Layout, program: CapturedProgram, limits: Limits
+) -> Budget:
     """A reference that spells a GELU out gets the allowance that its rule has for the kernel."""
     x = Gathered(_of_operand(layout, program, 0), program, budget.estimate.shape, masks=False)
     arithmetic = Arithmetic(FORMATS[x.dtype], budget.lowering, limits, History())
@@ -69,7 +71,9 @@ def with_own_gelu(budget: Budget, layout: Layout, program: Program, limits: Limi
     return replace(budget, estimate=budget.estimate.loosened(kernel.bound))
 
 
-def in_another_order(budget: Budget, layout: Layout, program: Program, limits: Limits) -> Budget:
+def in_another_order(
+    budget: Budget, layout: Layout, program: CapturedProgram, limits: Limits
+) -> Budget:
     """A sum of several terms stores partial sums, which need not be the reference's."""
     tensor = layout.tensors[0]
     for number, operand in enumerate(program.operands(tensor)):
@@ -85,7 +89,7 @@ def is_sum(op: str) -> bool:
     return op in ("add", "sub")
 
 
-def _of_operand(layout: Layout, program: Program, number: int) -> Layout:
+def _of_operand(layout: Layout, program: CapturedProgram, number: int) -> Layout:
     """The same layout for an operand of an op that works element by element."""
     pieces = []
     for piece in layout.pieces:

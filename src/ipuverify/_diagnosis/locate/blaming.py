@@ -12,8 +12,8 @@ from ipuverify._diagnosis.locate.gathering import GROSS
 from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED
 from ipuverify._diagnosis.locate.nodes import Node, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
-from ipuverify._diagnosis.locate.program import Program, contents, is_real, is_stored
-from ipuverify._diagnosis.locate.results import Ending, Fate
+from ipuverify._diagnosis.locate.program import CapturedProgram, contents, is_real, is_stored
+from ipuverify._diagnosis.locate.results import Fate, ReferenceResult
 from ipuverify._diagnosis.locate.searching import Search
 
 # Where both sides have unpaired ops before a pair that fails, the first of the program's is blamed.
@@ -33,7 +33,9 @@ _UNEXPLAINED = Verdict(
 )
 
 
-def paired(program: Program, tensor: CapturedTensor, node: Node, verdict: Verdict) -> Paired:
+def paired(
+    program: CapturedProgram, tensor: CapturedTensor, node: Node, verdict: Verdict
+) -> Paired:
     origin, peak = tensor.origin, max(row.largest for row in tensor.rows)
     return Paired(
         name=origin.name,
@@ -71,7 +73,7 @@ class Blame:
         self._never_paired = set.difference(*sites)
         self._found: dict[CapturedTensor, tuple[int, Fault]] = {}
 
-    def faults(self, endings: Iterable[Ending]) -> list[Fault]:
+    def faults(self, endings: Iterable[ReferenceResult]) -> list[Fault]:
         """In the program's order, which a dump may not have, and with repeats folded."""
         for node in self.nodes:
             if node.partners.fault:
@@ -87,7 +89,7 @@ class Blame:
                 folded[key] = replace(first, repeats=(*first.repeats, fault))
         return list(folded.values())
 
-    def _from_ending(self, ending: Ending) -> None:
+    def _from_ending(self, ending: ReferenceResult) -> None:
         node, doubt = ending.node, ending.node.partners.doubt
         if ending.spoilt:
             spoilt = ending.spoilt

@@ -10,8 +10,8 @@ from ipuverify._diagnosis.locate.answer import Located, Paired
 from ipuverify._diagnosis.locate.blaming import Blame, paired
 from ipuverify._diagnosis.locate.nodes import Node
 from ipuverify._diagnosis.locate.pairs import Pair
-from ipuverify._diagnosis.locate.program import Program, is_stored
-from ipuverify._diagnosis.locate.results import Ending, Fate
+from ipuverify._diagnosis.locate.program import CapturedProgram, is_stored
+from ipuverify._diagnosis.locate.results import Fate, ReferenceResult
 from ipuverify._diagnosis.locate.searching import Search
 
 _DATA_PARALLEL = (
@@ -19,7 +19,9 @@ _DATA_PARALLEL = (
 )
 
 
-def conclude(search: Search, nodes: list[Node], endings: list[Ending], options: Options) -> Located:
+def conclude(
+    search: Search, nodes: list[Node], endings: list[ReferenceResult], options: Options
+) -> Located:
     program = search.program
     if program.recording.incomplete:
         nodes = _within_reach(nodes)
@@ -68,14 +70,14 @@ def _within_reach(nodes: list[Node]) -> list[Node]:
     return nodes[: made.index(max(made)) + 1]
 
 
-def _loss_of_each_group(program: Program, nodes: list[Node]) -> Node | None:
+def _loss_of_each_group(program: CapturedProgram, nodes: list[Node]) -> Node | None:
     """From there on, a group's own values cannot be told from wrong copies of the whole batch's."""
     if not any(each.origin.gradient for each in program.computed):
         return None
     return next((n for n in nodes if n.partners.doubt and n.partners.doubt.averages), None)
 
 
-def _longest_gap(program: Program, blame: Blame) -> tuple[int, CapturedTensor | None]:
+def _longest_gap(program: CapturedProgram, blame: Blame) -> tuple[int, CapturedTensor | None]:
     """The longest chain of unpaired ops that ends at a pair, and that pair's tensor."""
     lengths: dict[CapturedTensor, int] = {}
     firsts = {pair.tensor for node in blame.nodes for pair in node.partners.anchors}
@@ -96,7 +98,7 @@ def _longest_in_reference(nodes: list[Node]) -> tuple[int, CapturedTensor | None
     return node.gap, node.partners.anchors[0].tensor
 
 
-def _parts(endings: list[Ending]) -> Iterator[str]:
+def _parts(endings: list[ReferenceResult]) -> Iterator[str]:
     for ending in endings:
         if ending.fate is Fate.FOUND_IN_PART:
             share = ending.node.partners.share

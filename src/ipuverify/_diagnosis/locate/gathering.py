@@ -11,7 +11,7 @@ from ipuverify._budget import Budget, Limits
 from ipuverify._budget.formats import Array, as_float64
 from ipuverify._diagnosis.locate.cuts import Shape
 from ipuverify._diagnosis.locate.layouts import MASKED, Layout, Piece
-from ipuverify._diagnosis.locate.program import Program, dtype_of
+from ipuverify._diagnosis.locate.program import CapturedProgram, dtype_of
 from ipuverify._diagnosis.symptoms import Evidence
 
 # A difference of this share of the values is gross, and a factor this far from 1 is a rescaling.
@@ -21,7 +21,9 @@ GROSS = 0.25
 class Gathered:
     """The program's values in the reference's order, flat, with one row for each copy."""
 
-    def __init__(self, layout: Layout, program: Program, shape: Shape, *, masks: bool) -> None:
+    def __init__(
+        self, layout: Layout, program: CapturedProgram, shape: Shape, *, masks: bool
+    ) -> None:
         """With `masks`, elements that a mask has hidden on both sides will be left out."""
         self.layout, self.shape, self._masks = layout, shape, masks
         self.dtype = dtype_of(layout.tensors[0]) or torch.float64

@@ -17,7 +17,7 @@ from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.answer import Located
 from ipuverify._diagnosis.locate.concluding import conclude
 from ipuverify._diagnosis.locate.places import modules_named
-from ipuverify._diagnosis.locate.program import Program
+from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._diagnosis.locate.searching import Search
 from ipuverify._diagnosis.locate.watching import Watcher
 from ipuverify._errors import UsageError
@@ -56,7 +56,7 @@ def locate(
 
 
 def follow(
-    program: Program,
+    program: CapturedProgram,
     reference: Callable[..., Any],
     inputs: Sequence[object],
     options: Options,
@@ -75,13 +75,13 @@ def follow(
     return conclude(search, watcher.nodes, watcher.endings, options)
 
 
-def opened(captured: Captured, replica_axis: int | None = None) -> Program:
+def opened(captured: Captured, replica_axis: int | None = None) -> CapturedProgram:
     if isinstance(captured, Mapping):
-        return Program(dumps.from_mapping(captured, replica_axis), has_dataflow=False)
+        return CapturedProgram(dumps.from_mapping(captured, replica_axis), has_dataflow=False)
     if isinstance(captured, str | os.PathLike):
         path = Path(captured).expanduser()
         if path.is_file():
-            return Program(dumps.from_file(path, replica_axis), has_dataflow=False)
+            return CapturedProgram(dumps.from_file(path, replica_axis), has_dataflow=False)
         if not path.exists():
             raise UsageError(f"there is no capture or dump at {path}")
         captured = Capture(path)
@@ -93,10 +93,10 @@ def opened(captured: Captured, replica_axis: int | None = None) -> Program:
     if not captured.tensors:
         why = captured.incomplete or "no session was run while it was open"
         raise UsageError(f"the capture is empty: {why}")
-    return Program(captured, has_dataflow=True)
+    return CapturedProgram(captured, has_dataflow=True)
 
 
-def inferred(program: Program) -> dict[str, Any]:
+def inferred(program: CapturedProgram) -> dict[str, Any]:
     """The options of `compare` that the program's tensors and settings call for."""
     products = [each for each in program.computed if each.origin.op == "matmul"]
     sizes: dict[str, float] = defaultdict(float)

@@ -59,7 +59,7 @@ def is_stored(tensor: CapturedTensor) -> bool:
     return tensor.origin.role in _STORED
 
 
-class Program:
+class CapturedProgram:
     """`has_dataflow` is false for a dump, where each tensor is taken to follow the one before."""
 
     def __init__(self, recording: Recording, *, has_dataflow: bool) -> None:

@@ -16,7 +16,7 @@ from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.layouts import ALIKE
 from ipuverify._diagnosis.locate.nodes import Node, Partners, Ruling
 from ipuverify._diagnosis.locate.pairs import Pair
-from ipuverify._diagnosis.locate.program import Program, is_real, magnitudes_of
+from ipuverify._diagnosis.locate.program import CapturedProgram, is_real, magnitudes_of
 from ipuverify._diagnosis.locate.searching import Family, Search
 from ipuverify._diagnosis.symptoms import FEW
 
@@ -41,7 +41,7 @@ class Spoilt:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ReferenceResult:
     """What became of one result."""
 
     name: str
@@ -50,11 +50,11 @@ class Ending:
     spoilt: Spoilt | None = None
 
 
-def check_result(name: str, node: Node, anchors: Anchors, trace: Trace) -> Ending:
+def check_result(name: str, node: Node, anchors: Anchors, trace: Trace) -> ReferenceResult:
     assert node.tensor is not None
     search = anchors.search
     if not node.tensor.numel():
-        return Ending(name, node, Fate.MISSING)
+        return ReferenceResult(name, node, Fate.MISSING)
     if not node.tensor.is_floating_point():
         return _check_integers(name, node, search, trace)
     sources = _sources(node.parents[0]) if node.parents else None
@@ -66,8 +66,8 @@ def check_result(name: str, node: Node, anchors: Anchors, trace: Trace) -> Endin
         anchors.describe(node, trace)
         node.partners = replace(node.partners, ruling=Ruling.UNPROVEN)
     if fate in (Fate.WRONG, Fate.MISSING):
-        return Ending(name, node, fate)
-    return Ending(name, node, fate, _spoilt(node, sources, anchors, trace))
+        return ReferenceResult(name, node, fate)
+    return ReferenceResult(name, node, fate, _spoilt(node, sources, anchors, trace))
 
 
 def _sources(node: Node) -> list[Pair] | None:
@@ -144,7 +144,7 @@ def _spoilt(node: Node, sources: list[Pair], anchors: Anchors, trace: Trace) -> 
     return next(iter(found), None)
 
 
-def _has_nan(program: Program, tensor: CapturedTensor) -> bool:
+def _has_nan(program: CapturedProgram, tensor: CapturedTensor) -> bool:
     return any(np.isnan(array).any() for array in program.arrays(tensor).values())
 
 
@@ -165,7 +165,7 @@ def _failure(summary: str) -> Verdict:
     return Verdict(status=VerdictStatus.FAIL, checks={"exact": math.inf}, summary=summary)
 
 
-def _check_integers(name: str, node: Node, search: Search, trace: Trace) -> Ending:
+def _check_integers(name: str, node: Node, search: Search, trace: Trace) -> ReferenceResult:
     """Tokens have no pattern to know them by, so each result of the right size is judged."""
     assert node.tensor is not None
     budget, limits = trace.budget(node.tensor), search.limits(node.tensor.dtype)
@@ -174,12 +174,14 @@ def _check_integers(name: str, node: Node, search: Search, trace: Trace) -> Endi
         actual = torch.from_numpy(copies).to(budget.dtype).reshape(-1, *node.tensor.shape)
         judged.append((max((judge(each, budget, limits) for each in actual), key=severity), tensor))
     if not judged:
-        return Ending(name, node, Fate.MISSING)
+        return ReferenceResult(name, node, Fate.MISSING)
     verdict, tensor = min(judged, key=lambda each: severity(each[0]))
-    return Ending(name, node, Fate.FOUND, None if verdict.ok else Spoilt(tensor, verdict))
+    return ReferenceResult(name, node, Fate.FOUND, None if verdict.ok else Spoilt(tensor, verdict))
 
 
-def _integer_results(program: Program, size: int) -> Iterator[tuple[CapturedTensor, np.ndarray]]:
+def _integer_results(
+    program: CapturedProgram, size: int
+) -> Iterator[tuple[CapturedTensor, np.ndarray]]:
     """Each alone, and those of all runs of one op joined. Arrays are [copies, elements]."""
     results = program.results if program.has_dataflow else program.tensors
     runs: dict[object, list[np.ndarray]] = {}

@@ -21,7 +21,7 @@ from ipuverify._diagnosis.locate.gathering import GROSS, Gathered
 from ipuverify._diagnosis.locate.layouts import ALIKE, MASKED, Layout, find_layout
 from ipuverify._diagnosis.locate.nodes import Node, Partners
 from ipuverify._diagnosis.locate.pairs import Pair, judged, nearest_scale, round_scale
-from ipuverify._diagnosis.locate.program import Program, contents, is_stored, magnitudes_of
+from ipuverify._diagnosis.locate.program import CapturedProgram, contents, is_stored, magnitudes_of
 from ipuverify._diagnosis.symptoms import FEW, describe_error
 
 
@@ -56,7 +56,7 @@ _SMALL = 1 << 20
 class Search:
     """Remembers what it learns of each site, so that only the first layers cost a search."""
 
-    def __init__(self, program: Program, limits: Callable[[torch.dtype], Limits]) -> None:
+    def __init__(self, program: CapturedProgram, limits: Callable[[torch.dtype], Limits]) -> None:
         self.program, self.limits = program, limits
         self.latest: tuple[CapturedTensor, ...] = ()
         self.cuts: dict[Hashable, dict[Hashable, Cut]] = defaultdict(dict)

@@ -13,7 +13,7 @@ from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.doubts import Doubts
 from ipuverify._diagnosis.locate.nodes import Node
 from ipuverify._diagnosis.locate.places import Place, here
-from ipuverify._diagnosis.locate.results import Ending, check_result
+from ipuverify._diagnosis.locate.results import ReferenceResult, check_result
 
 # These only move values, but which ones they take from a table is worth checking.
 _LOOK_UPS = frozenset({"embedding", "index", "index_select"})
@@ -23,7 +23,7 @@ class Watcher(Observer):
     def __init__(self, anchors: Anchors) -> None:
         self.anchors, self.doubts = anchors, Doubts(anchors)
         self.nodes: list[Node] = []
-        self.endings: list[Ending] = []
+        self.endings: list[ReferenceResult] = []
         self._numbers = itertools.count()
         self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node]
         self._writers = weakref.WeakKeyDictionary()

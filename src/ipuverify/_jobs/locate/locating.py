@@ -13,7 +13,7 @@ import torch
 
 from ipuverify._budget.options import Options
 from ipuverify._diagnosis.locate.locating import follow, inferred, opened
-from ipuverify._diagnosis.locate.program import Program
+from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._errors import ExitStatus, UsageError
 from ipuverify._jobs.locate.recording import entries
 from ipuverify._jobs.references import load_reference
@@ -64,7 +64,7 @@ def locate_and_record(request: LocateRequest) -> ExitStatus:
     return record.status
 
 
-def _model(request: LocateRequest, program: Program, options: Options) -> Call:
+def _model(request: LocateRequest, program: CapturedProgram, options: Options) -> Call:
     from ipuverify._jobs import checkpoint
 
     assert request.model is not None
@@ -81,7 +81,7 @@ def _model(request: LocateRequest, program: Program, options: Options) -> Call:
     return lambda ids: model(ids, use_cache=False).logits, [tokens]
 
 
-def _captured_tokens(program: Program) -> list[list[int]]:
+def _captured_tokens(program: CapturedProgram) -> list[list[int]]:
     """What the first replica got in its first stream of integers, as [sequences, tokens]."""
     streams = [each for each in program.inputs if each.dtype.startswith(("int", "uint"))]
     if not streams:
@@ -93,7 +93,7 @@ def _captured_tokens(program: Program) -> list[list[int]]:
     return arrays[-1].reshape(-1, arrays[-1].shape[-1]).tolist()
 
 
-def _own(request: LocateRequest, program: Program) -> Call:
+def _own(request: LocateRequest, program: CapturedProgram) -> Call:
     """Without inputs of the user's, a reference that needs some gets the program's."""
     assert request.reference is not None
     if request.prompt is not None:

@@ -23,7 +23,7 @@ class _Choice(NamedTuple):
     band: int
 
 
-class Search:
+class Spreading:
     """One test's. Each integer comes from the band that has least often met the earlier choices.
 
     After the simplest case, `common` come from `common_seed`, so that any two runs share some.

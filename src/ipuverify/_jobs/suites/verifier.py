@@ -9,7 +9,7 @@ from ipuverify._budget import Limits, Tolerances
 from ipuverify._engine.check import Check, limits_for
 from ipuverify._errors import Mismatch, UsageError
 from ipuverify._jobs.suites.profiles import Profile
-from ipuverify._jobs.suites.search import Search
+from ipuverify._jobs.suites.search import Spreading
 from ipuverify._jobs.suites.seeds import COMMON_CASES, COMMON_INPUTS, Seeds
 from ipuverify._record.attempt import Attempt, attempt, case_entry, context
 from ipuverify._record.entries import FAILING, NO_VERDICT, CaseEntry, CaseStatus, Entry
@@ -49,7 +49,7 @@ class Verifier:
     # The known defect that the test pins. Its cases are run as they stand.
     finding: str | None = None
     # What draws the cases, in a test of Hypothesis.
-    search: Search | None = None
+    search: Spreading | None = None
     # If this is a list, cases are put in it and not run.
     drawn: list[Case] | None = None
     # Every case up to the first failure.
@@ -113,7 +113,7 @@ class Verifier:
         last = [self.failure.entry] if self.failure else []
         return [*context(self.row, self.target, self.tolerances), *self.entries, *last]
 
-    def _wanted(self, case: Case, search: Search) -> bool:
+    def _wanted(self, case: Case, search: Spreading) -> bool:
         """Where each shape is a compile, a search goes on until enough have fitted the devices."""
         if not self.target.scarce:
             return True

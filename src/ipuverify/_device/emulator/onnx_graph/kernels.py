@@ -108,7 +108,7 @@ def _bitwise(function: Any) -> Op:
 def _norm_ce(c: Call, x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float) -> Any:
     """A lone row has a kernel of its own, which squares the mean before rounding it."""
     width = c.out.shape[-1]
-    x, layout = x.reshape(len(x), -1, width), norms.Layout(axes=(2,))
+    x, layout = x.reshape(len(x), -1, width), norms.NormLayout(axes=(2,))
     mean, mean_square = layout.mean(c.fpu, x, FLOAT), layout.mean(c.fpu, x * x, FLOAT)
     stored = c.round(mean)
     if x.shape[1] == 1:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import SdkError, norms, warn_of_defect
 from .table import OPS, Call, Forward, Op, Spec, common_dtype
 
-_SPREAD = norms.Layout(axes=(3,), distributed=True)  # (groups, members, rows, hidden)
+_SPREAD = norms.NormLayout(axes=(3,), distributed=True)  # (groups, members, rows, hidden)
 
 
 def _shape(x: Spec, gain: Spec, bias: Spec, groups: int = 1, **_: Any) -> list[Spec]:
@@ -22,12 +22,14 @@ def _shape(x: Spec, gain: Spec, bias: Spec, groups: int = 1, **_: Any) -> list[S
     return [Spec(x.shape, x.dtype), statistic, statistic]
 
 
-def _grouped(c: Call, groups: int) -> tuple[norms.Layout, tuple[int, int, int], tuple[int, int]]:
+def _grouped(
+    c: Call, groups: int
+) -> tuple[norms.NormLayout, tuple[int, int, int], tuple[int, int]]:
     """The layout of (replicas, rows, a, b, rest), its (rows, a, b), and a statistic's (a, b)."""
     rows, channels = c.inputs[0].shape[:2]
     if c.fpu.strided_groups:
-        return norms.Layout((2, 4)), (rows, channels // groups, groups), (1, groups)
-    return norms.Layout((4, 3)), (rows, groups, channels // groups), (groups, 1)
+        return norms.NormLayout((2, 4)), (rows, channels // groups, groups), (1, groups)
+    return norms.NormLayout((4, 3)), (rows, groups, channels // groups), (groups, 1)
 
 
 def _group_norm(c: Call, x: Any, gain: Any, bias: Any, groups: int, eps: float) -> list[Any]:

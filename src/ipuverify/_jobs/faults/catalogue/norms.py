@@ -72,7 +72,7 @@ def statistics_from_one_shard(real: Any, self: Any, wide: Any) -> Any:
     return real(RMSNorm(self.eps), wide)
 
 
-@fault("_device.emulator.norms:Layout.mean", HALF, distributed_layer_norm=None)
+@fault("_device.emulator.norms:NormLayout.mean", HALF, distributed_layer_norm=None)
 def mean_from_the_first_shard(real: Any, self: Any, fpu: Any, x: Any, dtype: Any) -> Any:
     """The distributed layer norm takes its statistics from the first shard alone."""
     return real(self, fpu, x[:, :1] if self.distributed else x, dtype)
@@ -91,7 +91,7 @@ def padded_width_as_divisor(real: Any, c: Any, x: Any, **options: Any) -> Any:
     return c.round(real(c, x, **options) * (width / (width + -width % 4 * (width >= 32))))
 
 
-@fault("_device.emulator.norms:Layout.mean", HALF, layer_norm=None)
+@fault("_device.emulator.norms:NormLayout.mean", HALF, layer_norm=None)
 def unbiased_variance(real: Any, self: Any, fpu: Any, x: Any, dtype: Any) -> Any:
     """Layer norm divides a row's squares by n - 1, from a width of 32 up."""
     count, out = self.count(x), real(self, fpu, x, dtype)
@@ -122,7 +122,7 @@ def fusion_subtracts_the_mean(real: Any, self: Any, wide: Any, mean_square: Any)
     return real(self, wide - centre, mean_square)
 
 
-@fault("_device.graphs.modules:Call.run", HALF, layer_norm=None)
+@fault("_device.graphs.modules:LayerCall.run", HALF, layer_norm=None)
 def input_overwritten(real: Any, self: Any, *args: Any) -> Any:
     """The right result is also written over the caller's input."""
     outputs, loader = real(self, *args)
