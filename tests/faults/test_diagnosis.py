@@ -39,13 +39,13 @@ def test_a_stage_is_not_blamed_for_its_inputs(broken):
 
 def test_a_builder_that_gives_no_stages_has_none_blamed(broken, monkeypatch):
     with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
-        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:Call.run")
+        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:LayerCall.run")
 
         def output_alone(*args):
             stages, loader = run(*args)
             return stages["y"], loader
 
-        monkeypatch.setattr("ipuverify._device.graphs.modules.Call.run", output_alone)
+        monkeypatch.setattr("ipuverify._device.graphs.modules.LayerCall.run", output_alone)
         assert diagnose(check, check.run()).lines == ["where: replicas 0-1 of 2"]
 
 
@@ -100,7 +100,7 @@ def test_a_gradient_is_located_though_its_layer_has_no_stages(broken):
 
 def test_a_stage_from_inside_a_module_leaves_the_rest_of_the_diagnosis(broken, monkeypatch):
     with broken("gate_and_up_exchanged", "gated_mlp", **MLP, shards=2) as check:
-        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:Call.run")
+        run = pkgutil.resolve_name("ipuverify._device.graphs.modules:LayerCall.run")
         popxl = pkgutil.resolve_name("popxl")
 
         def with_an_inner_tensor(*args):
@@ -108,6 +108,6 @@ def test_a_stage_from_inside_a_module_leaves_the_rest_of_the_diagnosis(broken, m
             inner = popxl.gcg().ir.create_graph(lambda x: x + x, stages["y"]).outputs[0]
             return {"y": stages["y"], "up_proj": inner}, loader
 
-        monkeypatch.setattr("ipuverify._device.graphs.modules.Call.run", with_an_inner_tensor)
+        monkeypatch.setattr("ipuverify._device.graphs.modules.LayerCall.run", with_an_inner_tensor)
         stage, where = diagnose(check, check.run()).lines
     assert stage.startswith("stage: not found, as asking") and where == "where: replicas 0-1 of 2"
