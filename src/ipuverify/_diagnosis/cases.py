@@ -13,6 +13,7 @@ from ipuverify._diagnosis.stages import diagnose, where
 from ipuverify._engine.check import Check
 from ipuverify._engine.outcome import Outcome
 from ipuverify._errors import UsageError
+from ipuverify._spec.layer import BUILT_IN
 from ipuverify._targets.emulated import EmulatorTarget
 from ipuverify._words import count, first_line
 
@@ -40,7 +41,7 @@ def diagnosis(check: Check, outcome: Outcome) -> list[str]:
     lines += [f"{label}: {rows[label]}" for label in _DETAILS if label in rows]
     lines += [f"also: {each.title}" for each in found.faults[1:2]]
     # A user's stages have the user's own names. The built-in ones are for devices.
-    if check.row.layer.source != "ipuverify" and check.row.layer.stages:
+    if check.row.layer.source != BUILT_IN and check.row.layer.stages:
         return lines + diagnose(check, outcome).lines
     replicas, looks = fault.replicas, fault.looks
     if not (replicas and looks):

@@ -12,6 +12,7 @@ from ipuverify._record.attempt import attempt
 from ipuverify._record.entries import CaseEntry, CaseStatus
 from ipuverify._record.status import Standing, exit_status, standing_of_case
 from ipuverify._spec.case import Case, rows_of
+from ipuverify._spec.layer import BUILT_IN
 from ipuverify._spec.names import TARGETS
 from ipuverify._targets.base import Target
 from ipuverify._words import printable
@@ -92,7 +93,7 @@ def _examine(name: str, target: Target) -> set[Standing]:
 
 def _run_errands(name: str, target: Target) -> Iterator[tuple[Errand, CaseEntry]]:
     for errand in ERRANDS:
-        for row in rows_of(find_layer(errand.layer, "ipuverify"), name):
+        for row in rows_of(find_layer(errand.layer, BUILT_IN), name):
             precision = row.dtype == errand.dtype and row.partials == "float32"
             if precision and row.frontend in errand.frontends:
                 limits = limits_for(row, target, Tolerances.load())

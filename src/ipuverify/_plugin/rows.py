@@ -9,7 +9,7 @@ import pytest
 from ipuverify._errors import UsageError, require_choice
 from ipuverify._layers import find_layer
 from ipuverify._spec.case import Row, rows_of
-from ipuverify._spec.layer import Layer
+from ipuverify._spec.layer import BUILT_IN, Layer
 from ipuverify._spec.names import DTYPES, FRONTENDS, PARTIALS, SDK_TARGETS, TARGETS
 
 _NEGATED = re.compile(r"\bnot\b\s*(\([^()]*\)|\w+)")
@@ -65,7 +65,7 @@ def _kept(rows: list[Row], restriction: pytest.Mark) -> list[Row]:
 
 def _layer(given: object) -> Layer:
     if isinstance(given, str):
-        return find_layer(given, "ipuverify")
+        return find_layer(given, BUILT_IN)
     if not isinstance(given, Layer):
         raise UsageError(f"layer() takes an ipuverify.Layer or a built-in's name, not {given!r}")
     return given

@@ -1,20 +1,18 @@
 """Loads the reference and its inputs, locates, and leaves a record."""
 
 import inspect
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ipuverify._budget.options import Options
 from ipuverify._diagnosis.locate.locating import follow, inferred, opened
 from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._errors import ExitStatus, UsageError
+from ipuverify._jobs.arrays import read_arrays
 from ipuverify._jobs.locate.recording import entries
 from ipuverify._jobs.references import load_reference
 from ipuverify._record.writer import start_now
@@ -100,7 +98,7 @@ def _own(request: LocateRequest, program: CapturedProgram) -> Call:
         raise UsageError("--prompt goes with --model; give a reference --token-ids or --inputs")
     reference = load_reference(request.reference)
     if request.inputs:
-        return reference, _arrays(request.inputs)
+        return reference, list(read_arrays(request.inputs).values())
     if request.token_ids:
         return reference, [torch.tensor([request.token_ids])]
     needed = _required_arguments(reference)
@@ -126,11 +124,3 @@ def _required_arguments(reference: Callable[..., Any]) -> list[str]:
         for each in parameters
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
-
-
-def _arrays(path: Path) -> list[np.ndarray]:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            return list(file.values())
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"cannot read {path} as .npz: {first_line(str(error))}") from None

@@ -1,9 +1,6 @@
 """The arrays that a file is run on: those that the user gives, and floats drawn for the rest."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,18 +8,6 @@ import onnx
 from ipuverify._device.calling import Arrays
 from ipuverify._errors import UsageError
 from ipuverify._jobs.onnx.files import LoadedFile
-
-
-def read_arrays(path: Path) -> Arrays:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except (EOFError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
-        raise UsageError(
-            f"{path} is not an .npz file of numbers: write it with numpy.savez(FILE, name=array)"
-        ) from None
 
 
 def complete(file: LoadedFile, given: Mapping[str, np.ndarray], seed: int) -> Arrays:

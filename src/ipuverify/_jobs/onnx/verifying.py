@@ -13,6 +13,7 @@ from torch import Tensor
 from ipuverify._budget import BUDGETS_VERSION, Tolerances, Verdict, severity
 from ipuverify._budget.formats import name_of
 from ipuverify._errors import ExitStatus, UsageError
+from ipuverify._jobs.arrays import read_arrays
 from ipuverify._jobs.onnx import inputs
 from ipuverify._jobs.onnx.against import Original
 from ipuverify._jobs.onnx.answer import FileAnswer
@@ -52,7 +53,7 @@ def verify_onnx(request: OnnxRequest, target: Target) -> ExitStatus:
     tolerances = Tolerances.load(request.tolerances)
     file = load_file(request.file)
     file.require_runnable()
-    given = inputs.read_arrays(request.inputs) if request.inputs else {}
+    given = read_arrays(request.inputs) if request.inputs else {}
     arrays = inputs.complete(file, given, request.seed)
     with _naming(file.path):
         values = {**file.weight_tensors(), **_as_tensors(arrays)}
