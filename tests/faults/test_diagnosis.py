@@ -66,7 +66,7 @@ def test_a_failure_says_what_where_how_much_by_which_rule_and_how_to_rerun(broke
     assert first.startswith("gated_mlp-popxl-float16") and "of 128 elements are outside" in first
     labels = [line.split(":")[0] for line in rest]
     assert labels[:6] == ["  over", "  worst", "  rule", "  op", "  line", "  reference"]
-    assert labels[-2:] == ["  where", "  rerun"] and "op: all_reduce" in rest[3]
+    assert labels[-3:] == ["  where", "  looks", "  rerun"] and "op: all_reduce" in rest[3]
 
 
 def test_a_device_lost_while_diagnosing_does_not_hide_the_failure(broken, monkeypatch):
@@ -94,7 +94,9 @@ def test_on_the_emulator_a_wrong_weight_is_named_without_any_stage(broken):
 def test_a_gradient_is_located_though_its_layer_has_no_stages(broken):
     with broken("gradient_summed_twice", "gated_mlp_gradient", **MLP, shards=4) as check:
         lines = diagnosis(check, check.run())
-    assert lines[0].startswith("op: the gradient of matmul at ") and "mlp.py" in lines[0]
+    assert (
+        lines[0].startswith("op: the gradient of all_reduce_tp at ") and "training.py" in lines[0]
+    )
     assert "looks: a constant gain of 4, which equals `shards`" in lines
 
 

@@ -50,3 +50,42 @@ def decoder(example, port):
         )
 
     return run
+
+
+@pytest.fixture
+def emulated():
+    """Captures `build(popxl, *inputs)`, and sends what it returns to the host.
+
+    Each input leads with its replicas. With `steps`, it leads with a run for each step before that.
+    """
+
+    def run(build, *inputs, steps=False):
+        arrays = [each.numpy() if steps else each.numpy()[None] for each in inputs]
+        replicas = arrays[0].shape[1]
+        with capture() as captured:
+            import popxl
+
+            ir = popxl.Ir(replication=replicas)
+            with ir.main_graph, popxl.in_sequence():
+                feeds = [popxl.h2d_stream(x.shape[2:], popxl.dtype.as_dtype(x)) for x in arrays]
+                results = build(popxl, *map(popxl.ops.host_load, feeds))
+                for each in results if isinstance(results, list | tuple) else [results]:
+                    popxl.ops.host_store(popxl.d2h_stream(each.shape, each.dtype), each)
+            with popxl.Session(ir, "ipu_hw") as session:
+                for step in zip(*arrays, strict=True):
+                    given = (x if replicas > 1 else x[0, ...] for x in step)
+                    session.run(dict(zip(feeds, given, strict=True)))
+        return captured
+
+    return run
+
+
+@pytest.fixture
+def line():
+    """The text of the line that a fault names."""
+
+    def text(fault):
+        file, _, number = fault.source.rpartition(":")
+        return Path(file).read_text().splitlines()[int(number) - 1]
+
+    return text

@@ -152,3 +152,10 @@ def test_a_capture_in_which_nothing_ran_is_refused():
         pass
     with pytest.raises(UsageError, match="the capture is empty"):
         locate(captured, torch.tanh, torch.ones(3))
+
+
+def test_an_error_in_locating_is_not_put_down_to_the_reference(run, monkeypatch):
+    monkeypatch.setattr("ipuverify._diagnosis.locate.anchoring.Anchors.pair", lambda *_: 1 / 0)
+    np.savez("dump.npz", y=np.ones(8))
+    with pytest.raises(ZeroDivisionError):
+        run("dump.npz", "--reference", "torch:tanh", "--inputs", "dump.npz")

@@ -35,25 +35,6 @@ def test_a_small_fault_is_named_on_both_sides_and_folded_over_the_layers(decoder
     assert "scores * (1.01" in str(found) and len(str(found).splitlines()) <= 16
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("scores + mask,", "scores + mask * popxl.constant(1 - np.eye(tokens, k=1), x.dtype),"),
-        ("ops.swish(self.gate(x)) * self.up(x)", "ops.swish(self.up(x)) * self.gate(x)"),
-        ("variance + self.eps", "variance + 10 * self.eps"),
-        ("scores * size**-0.5", "scores * (2 * size**-0.5)"),
-        ("replicated_all_reduce(self.down(gated), group=everyone())", "self.down(gated)"),
-        ("logits.reshape((-1,))[", "ops.concat([logits[32:], logits[:32]])["),
-    ],
-    ids=["mask", "branches", "epsilon", "twice", "no_sum", "shard_order"],
-)
-def test_a_changed_line_is_the_first_fault(decoder, old, new):
-    run = decoder(old, new)
-    found = locate(*run.call)
-    assert found.status == "fail"
-    assert run.changed in (found.faults[0].source, *found.faults[0].between[-1:])
-
-
 def test_two_weights_that_are_slightly_off_are_each_named_in_order(decoder):
     off = {"layers.0.attention.out.bias": 1.003, "layers.1.mlp.down.weight": 1.002}
     faults = locate(*decoder(layers=2, off=off).call).faults

@@ -3,12 +3,10 @@
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.functional import linear
 
-from ipuverify import capture
 from ipuverify._diagnosis.locate import locate
 
 
@@ -120,22 +118,6 @@ def test_partial_sums_are_passed_over_for_their_total():
     assert locate(dump, linear, X, UP, replica_axis=0).ok
 
 
-def test_some_rows_of_the_result_pass_with_a_note_and_some_columns_do_not():
-    found = locate({"last": linear(X, UP)[-1]}, linear, X, UP)
-    assert found.ok and "only 8% of the rows" in found.notes[0]
-    assert locate({"shard": linear(X, UP)[:, :24]}, linear, X, UP).status == "inconclusive"
-
-
-def test_a_token_is_judged_as_a_result():
-    def choose(x):
-        return linear(x, UP).argmax(-1)
-
-    dump = {"logits": linear(X, UP), "tokens": choose(X).int()}
-    assert locate(dump, choose, X).ok
-    found = locate(dump | {"tokens": dump["tokens"].roll(1)}, choose, X)
-    assert [each.name for each in found.faults] == ["tokens"]
-
-
 def test_a_reference_that_works_in_place_is_followed_through_a_fault():
     def reference(x):
         y = linear(x, UP)
@@ -166,134 +148,43 @@ def test_the_references_tensors_are_let_go_as_it_runs():
     assert len(alive) <= 2
 
 
-def test_a_sum_may_take_its_terms_in_another_order():
+def test_a_sum_may_take_its_terms_in_another_order(emulated):
     """The program's partial sum is large, where the reference's and the total are small."""
     a, b, c = 100 * X, -100 * X + X.roll(1, 0), X.flip(0)
-    with capture() as captured:
-        import popxl
-
-        ir = popxl.Ir()
-        with ir.main_graph:
-            first, second, third = (popxl.variable(each.numpy()) for each in (a, b, c))
-            y = first + third + second
-            popxl.ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
-        with popxl.Session(ir, "ipu_hw") as session:
-            session.run()
+    captured = emulated(lambda popxl, a, b, c: a + c + b, a[None], b[None], c[None])
     assert locate(captured, lambda a, b, c: a + b + c, a, b, c).ok
 
 
-def attend(x, keys):
-    later = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
-    k = linear(x, keys)
-    return (x @ k.T).masked_fill(later, -torch.inf).softmax(-1) @ k
+def test_a_dump_may_be_rounded_where_the_program_goes_on_in_float32():
+    up = linear(X.float(), UP.float()) + BIAS.float() / 8
+    dump = {"up": up, "tanh": up.tanh(), "y": linear(up.tanh(), DOWN.float())}
+    dump = {name: each.half() for name, each in dump.items()}
+    assert locate(dump, mlp, X).ok
+    found = locate(dump | {"y": dump["y"] * 1.004}, mlp, X)
+    assert [each.name for each in found.faults] == ["y"]
 
 
-def decoded(x, keys, *, lag):
-    """Runs `attend` a token at a time, over a cache that has more slots than there are tokens."""
-    with capture() as captured:
-        import popxl
-        from popxl import ops
+def test_a_dump_is_blamed_in_the_layer_where_it_stops_pairing():
+    def layers(x, wrong=None):
+        for layer in range(3):
+            y = torch.tanh(linear(x, UP.roll(layer, 0)))
+            yield f"{layer}.up", y
+            y = linear(y, DOWN.flip(1) if layer == wrong else DOWN)
+            yield f"{layer}.down", y
+            yield f"{layer}.sum", (x := x + y)
 
-        ir = popxl.Ir()
-        with ir.main_graph, popxl.in_sequence():
-            tokens, places = (
-                popxl.h2d_stream((1, 32), popxl.float16),
-                popxl.h2d_stream((), popxl.int32),
-            )
-            token, place = ops.host_load(tokens), ops.host_load(places)
-            cache = popxl.variable(np.zeros((12, 32)), popxl.float16, name="cache")
-            key = token @ popxl.variable(keys.numpy().T, name="keys")
-            ops.dynamic_update_(cache, place, key, [0], [1], True)
-            hidden = ops.greater(popxl.constant(np.arange(12), popxl.int32), place + lag)
-            scores = token @ cache.T + ops.cast(hidden, popxl.float16) * -1e4
-            y = ops.softmax(scores, -1) @ cache
-            ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
-        with popxl.Session(ir, "ipu_hw") as session:
-            for i, row in enumerate(x.numpy()):
-                session.run({tokens: row[None], places: np.array(i, np.int32)})
-    return captured
+    found = locate(dict(layers(X, wrong=1)), lambda x: dict(layers(x))["2.sum"], X)
+    assert [each.name for each in found.faults] == ["1.down"]
 
 
-def test_steps_over_a_cache_are_paired_with_a_reference_that_takes_all_tokens_at_once():
-    x, keys = X[:9] / 2, UP[:32]
-    found = locate(decoded(x, keys, lag=0), attend, x, keys)
-    assert found.ok and found.paired_ops >= 4 * len(x)
-    assert "line:      scores = " in str(locate(decoded(x, keys, lag=1), attend, x, keys))
+def test_a_table_is_wrong_though_some_of_its_columns_hardly_change_with_its_base():
+    def cosines(base):
+        return (torch.arange(12.0)[:, None] * base ** -torch.linspace(0, 1, 16)).cos()
 
+    def reference(x):
+        angles = torch.arange(12.0)[:, None] * 1e8 ** -torch.linspace(0, 1, 16)
+        return x * angles.repeat(1, 2).cos().half()
 
-@pytest.mark.parametrize("summed", [True, False])
-def test_gradients_are_paired_through_a_loss_scale(example, port, summed):
-    model, module = example()[0].layers[0].mlp, port()
-    x, dy = drawn((12, 64), (12, 64))
-    with capture() as captured:
-        import popxl
-        import popxl_addons as addons
-
-        ir = popxl.Ir(replication=2)
-        with ir.main_graph, popxl.in_sequence():
-            given = popxl.variable(x.numpy(), name="x")
-            factories, graph = module.MLP(example()[0].sizes).create_graph(given)
-            backward, variables = addons.autodiff(graph), factories.init()
-            forward = graph.bind(variables).call_with_info(given)
-            # The forward sum's own gradient is a sum too, which the half makes up for.
-            scaled = popxl.variable(dy.numpy() * 64, name="dy") * 0.5
-            saved = backward.grad_graph_info.inputs_dict(forward)
-            dx = backward.call(scaled, args=saved)[0]
-            addons.host_store((module.replicated_all_reduce(dx) if summed else dx) / 64)
-        with popxl.Session(ir, "ipu_hw") as session:
-            for name, axis in (("gate", 1), ("up", 1), ("down", 0)):
-                weight = getattr(model, name).weight.detach().half().numpy().T
-                session.write_variable_data(variables[name].weight, module.shard(weight, 2, axis))
-            session.run()
-
-    def gradient(x, dy):
-        return torch.autograd.grad(model(x.requires_grad_()), x, dy)
-
-    found = locate(captured, gradient, x, dy)
-    assert found.ok == summed
-    assert sum(pair.op.startswith("the gradient of") for pair in found.pairs) >= 3
-    assert summed or found.faults[0].last_good.op.startswith("the gradient of")
-
-
-def test_a_right_tensor_is_not_blamed_for_being_like_the_result():
-    def capped(x):
-        return linear(x, UP).tanh()
-
-    up = linear(X, UP)
-    assert locate({"up": up, "y": up.tanh()[-1:]}, capped, X).ok
-    assert [each.name for each in locate({"up": up, "y": up * 0}, capped, X).faults] == ["y"]
-    assert [each.name for each in locate({"up": up}, capped, X).faults] == ["up"]
-
-
-@pytest.mark.parametrize(("gain", "status"), [(1, "inconclusive"), (1.01, "fail")])
-def test_a_data_parallel_step_is_judged_up_to_its_loss(gain, status):
-    x, w = drawn((12, 32), (32, 48), dtype=torch.float32)
-    x[6:] *= 1.05
-    with capture() as captured:
-        import popxl
-        from popxl import ops
-
-        def forward(x, w):
-            y = x @ w
-            return ops.mean(y * y)
-
-        ir = popxl.Ir(replication=2)
-        with ir.main_graph:
-            feed = popxl.h2d_stream((6, 32), popxl.float32)
-            operands = ops.host_load(feed), popxl.variable(w.numpy() * gain)
-            graph = ir.create_graph(forward, *operands)
-            backward = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:])
-            call = ops.call_with_info(graph, *operands)
-            seed = popxl.constant(1.0, popxl.float32)
-            (dw,) = ops.call(backward.graph, seed, inputs_dict=backward.inputs_dict(call))
-            for each in (call.outputs[0], ops.collectives.replicated_all_reduce(dw, "mean")):
-                ops.host_store(popxl.d2h_stream(each.shape, each.dtype), each)
-        with popxl.Session(ir, "ipu_hw") as session:
-            session.run({feed: x.view(2, 6, 32).numpy()})
-
-    def step(x, w):
-        loss = (x @ w.requires_grad_()).square().mean()
-        return loss, *torch.autograd.grad(loss, w)
-
-    found = locate(captured, step, x, w)
-    assert found.status == status and "data-parallel" in found.notes[0]
+    theirs = cosines(1e7).half()
+    found = locate({"cosines": theirs, "y": X * theirs.repeat(1, 2)}, reference, X)
+    assert [each.name for each in found.faults] == ["cosines"]

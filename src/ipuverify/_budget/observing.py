@@ -52,6 +52,7 @@ class Trace:
         values: Tensor,
         where: Array | None = None,
         variance: Array | None = None,
+        gain: float = 0,
     ) -> None:
         """Goes on with `values`, of the same shape and any dtype, as its exact contents.
 
@@ -60,6 +61,7 @@ class Trace:
         Args:
             where: if given, the other elements stay as they are.
             variance: of a fresh random error that the values have after all.
+            gain: a relative error that they may all share.
         """
         if values.shape != tensor.shape:
             raise ValueError(f"values of shape {values.shape} for a tensor of {tensor.shape}")
@@ -71,14 +73,14 @@ class Trace:
         self._follower.choices.confirm(tensor)
         stored = values.to(tensor.dtype)
         fits = stored.dtype == values.dtype or torch.equal(stored.to(values.dtype), values)
-        if fits and mask is None and spread is None:
+        if fits and mask is None and spread is None and not gain:
             tensor.copy_(stored)
             self._shadows.forget(tensor)
             return
         x, history = Estimate(as_float64(values)), History(computed=True)
-        if not fits:
+        if gain or not fits:
             # With no error at all, the tensor would be taken to hold its own value.
-            x = x.loosened(DOUBLE.unit * np.abs(x.value))
+            x = x.loosened(max(gain, DOUBLE.unit) * np.abs(x.value))
         if spread is not None and spread.any():
             x = self._follower.arithmetic(tensor.dtype, history).disturbed(x, spread)
         if mask is not None:

@@ -26,6 +26,8 @@ try:
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
     # An op's own method also counts the Python kernels that only torch's compiler runs.
     _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    _next_node_number = torch._C._autograd._get_sequence_nr
+    _running_node = torch._C._current_autograd_node
 except (ImportError, AttributeError) as error:
     raise _moved(error) from error
 
@@ -119,3 +121,14 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
 def map_tensors(function: Callable[[Tensor], object], tree: Any) -> Any:
     """The same nesting, with `function` applied to each tensor."""
     return tree_map_only(Tensor, function, tree)
+
+
+def latest_autograd_node() -> int:
+    """The number of the last node that autograd made. It makes an op's before the op runs."""
+    return _next_node_number() - 1
+
+
+def running_autograd_node() -> int | None:
+    """In a backward pass, the number of the node whose gradients are being computed."""
+    node = _running_node()
+    return None if node is None else node._sequence_nr()

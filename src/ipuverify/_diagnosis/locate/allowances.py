@@ -1,19 +1,28 @@
 """What a program may round that the reference's own steps do not account for."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from ipuverify._budget import Budget, Limits
 from ipuverify._budget.arithmetic import Arithmetic
 from ipuverify._budget.estimate import Estimate
-from ipuverify._budget.formats import FORMATS, Array, Format
+from ipuverify._budget.formats import FORMATS, Format
 from ipuverify._budget.history import History
+from ipuverify._budget.observing import Trace
 from ipuverify._budget.rules import RULES
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
+from ipuverify._diagnosis.locate.blurring import blurred, with_roundings
+from ipuverify._diagnosis.locate.candidates import SMALL
 from ipuverify._diagnosis.locate.gathering import Gathered
-from ipuverify._diagnosis.locate.layouts import MASKED, Holder, Layout
-from ipuverify._diagnosis.locate.program import CapturedProgram, dtype_of
+from ipuverify._diagnosis.locate.kinds import SUMS, dtype_of
+from ipuverify._diagnosis.locate.layout.layouts import Holder, Layout
+from ipuverify._diagnosis.locate.layout.likeness import MASKED
+from ipuverify._diagnosis.locate.nodes import Node
+from ipuverify._diagnosis.locate.program import CapturedProgram
 
 # A table that was worked out in float32 is off by this share of its largest entry: a rotary angle
 # at position 2048 has an error of 2^-13.
@@ -22,34 +31,68 @@ _TABLE_ERROR = 2.0**-13
 _INNER_STEPS = 8
 
 
-def blurred(
-    budget: Budget, format: Format, limits: Limits, steps: int, top: float = np.inf
-) -> Budget:
-    """With `steps` more roundings to `format`, each of a number that is no larger than `top`."""
-    sizes = np.minimum(np.abs(budget.estimate.value), top)
-    return _with_roundings(budget, format, limits, sizes, steps)
+class NodeBudgets:
+    """What a tensor of the reference is held to, which depends on how its partner was made."""
+
+    def __init__(
+        self,
+        node: Node,
+        trace: Trace,
+        program: CapturedProgram,
+        limits: Callable[[torch.dtype], Limits],
+    ) -> None:
+        assert node.tensor is not None
+        self._node, self._tensor, self._trace = node, node.tensor, trace
+        self._program, self._limits = program, limits
+        self._by_dtype: dict[torch.dtype, Budget] = {}
+
+    def for_(self, partner: Gathered) -> Budget:
+        """An op is held to the precision that the program gives it, if that is the lower."""
+        dtype, own, tensor = partner.dtype, self._tensor, partner.layout.tensors[0]
+        if self._node.is_leaf:
+            return _as_stored(self._trace.budget(own), tensor, self._limits(dtype))
+        if dtype.itemsize >= own.dtype.itemsize:
+            dtype = own.dtype
+        if dtype not in self._by_dtype:
+            narrow = dtype != own.dtype
+            self._by_dtype[dtype] = self._narrowed(dtype) if narrow else self._trace.budget(own)
+        given = self._by_dtype[dtype], partner.layout, self._program, self._limits(dtype)
+        if tensor.origin.op == "gelu" and self._node.place.op != "gelu":
+            return _with_own_gelu(*given)
+        if tensor.origin.op in SUMS and self._adds_to_an_unpaired_sum():
+            return _in_another_order(*given)
+        return self._by_dtype[dtype]
+
+    def _adds_to_an_unpaired_sum(self) -> bool:
+        unpaired = (each for each in self._node.parents if not each.partners.anchors)
+        return self._node.is_sum and any(e.is_sum or e.place.op == "addmm" for e in unpaired)
+
+    def _narrowed(self, dtype: torch.dtype) -> Budget:
+        step, trace = self._node.step, self._trace
+        again = step is not None and not step.moves and not step.in_place
+        inputs = [x for x in step.inputs if x.numel() <= SMALL] if step and again else []
+        outputs = step.outputs if step and again else (self._tensor,)
+        restores = [trace.saved(tensor) for tensor in itertools.chain(inputs, outputs)]
+        for operand in inputs:
+            trace.may_round(operand, dtype)
+        if step and again:
+            step.redo(dtype)
+        else:
+            trace.may_round(self._tensor, dtype)
+        budget = trace.budget(self._tensor)
+        for restore in reversed(restores):
+            restore()
+        return _with_underflow(budget, FORMATS[dtype], self._limits(dtype))
 
 
-def _with_roundings(
-    budget: Budget, format: Format, limits: Limits, sizes: Array, steps: int
-) -> Budget:
-    history = replace(budget.history, computed=True, unit=max(budget.history.unit, format.unit))
-    arithmetic = Arithmetic(format, budget.lowering, limits, history)
-    sizes = np.where(np.isfinite(sizes), sizes, 0)
-    variance = steps * arithmetic.rounding(sizes) * (sizes > 0)
-    return replace(
-        budget, estimate=arithmetic.disturbed(budget.estimate, variance), history=history
-    )
-
-
-def with_underflow(budget: Budget, format: Format, limits: Limits) -> Budget:
+def _with_underflow(budget: Budget, format: Format, limits: Limits) -> Budget:
     """A step that is run again with fewer bits keeps its range, but the program's op does not."""
     if budget.history.cast and not budget.history.computed:
         return budget
     return blurred(budget, format, limits, _INNER_STEPS, top=format.smallest_normal)
 
 
-def as_stored(budget: Budget, tensor: CapturedTensor, limits: Limits) -> Budget:
+def _as_stored(budget: Budget, tensor: CapturedTensor, limits: Limits) -> Budget:
     """What a weight or table may differ by, if each side rounded it on its own."""
     formats = FORMATS[budget.dtype], FORMATS[dtype_of(tensor) or budget.dtype]
     value = budget.estimate.value
@@ -61,7 +104,7 @@ def as_stored(budget: Budget, tensor: CapturedTensor, limits: Limits) -> Budget:
     return blurred(exact, min(formats, key=lambda each: each.digits), limits, steps=2)
 
 
-def with_own_gelu(
+def _with_own_gelu(
     budget: Budget, layout: Layout, program: CapturedProgram, limits: Limits
 ) -> Budget:
     """A reference that spells a GELU out gets the allowance that its rule has for the kernel."""
@@ -71,22 +114,18 @@ def with_own_gelu(
     return replace(budget, estimate=budget.estimate.loosened(kernel.bound))
 
 
-def in_another_order(
+def _in_another_order(
     budget: Budget, layout: Layout, program: CapturedProgram, limits: Limits
 ) -> Budget:
     """A sum of several terms stores partial sums, which need not be the reference's."""
     tensor = layout.tensors[0]
     for number, operand in enumerate(program.operands(tensor)):
-        if is_sum(operand.origin.op) and operand.shape == tensor.shape:
+        if operand.origin.op in SUMS and operand.shape == tensor.shape:
             inner = _of_operand(layout, program, number)
             partial = Gathered(inner, program, budget.estimate.shape, masks=False)
             format, sizes = FORMATS[partial.dtype], np.abs(partial.wide[0]).reshape(partial.shape)
-            budget = _with_roundings(budget, format, limits, sizes, steps=1)
+            budget = with_roundings(budget, format, limits, sizes, steps=1)
     return budget
-
-
-def is_sum(op: str) -> bool:
-    return op in ("add", "sub")
 
 
 def _of_operand(layout: Layout, program: CapturedProgram, number: int) -> Layout:

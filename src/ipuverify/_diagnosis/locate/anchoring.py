@@ -1,6 +1,6 @@
 """Pairs a node, and has the reference go on with the program's values."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +9,13 @@ import torch
 from ipuverify._budget.formats import FORMATS
 from ipuverify._budget.observing import Trace
 from ipuverify._diagnosis.locate.gathering import Gathered
-from ipuverify._diagnosis.locate.nodes import Node, Partners, Ruling
-from ipuverify._diagnosis.locate.pairs import Pair
+from ipuverify._diagnosis.locate.nodes import Exhibit, Node, Partners, Ruling
+from ipuverify._diagnosis.locate.pairs import Pair, is_power_of_two
 from ipuverify._diagnosis.locate.searching import Search
 from ipuverify._diagnosis.symptoms import FEW
+
+# The op to blame is soon after the last pairs. A spelt-out GELU's gradient has ten steps.
+_EXHIBITED = 12
 
 
 class Anchors:
@@ -25,7 +28,7 @@ class Anchors:
     def pair(self, node: Node, trace: Trace) -> bool:
         """Returns whether the node's values or their error have changed."""
         assert node.tensor is not None
-        node.partners = Partners()
+        node.partners, node.exhibit = Partners(), None
         if not node.is_leaf:
             node.look_back()
         if node.step and node.step.op == "_to_copy":
@@ -38,12 +41,14 @@ class Anchors:
         if node.step and not node.step.inputs:
             return False
         node.partners = self.search.partners(node, trace)
+        if node.step and node.upstream and node.gap <= _EXHIBITED and not node.partners.holds:
+            node.exhibit = exhibit(node.tensor, node.step.inputs, trace)
         if doubt := node.partners.doubt:
             earlier = (pair for each in node.upstream for pair in each.partners.anchors)
             astray = frozenset().union(*(pair.astray for pair in earlier))
             if doubt.replicas and astray.issuperset(doubt.replicas) and _some_pass(doubt):
                 node.partners = replace(node.partners, ruling=Ruling.INHERITED)
-            elif self._sites(node) in self._faulty:
+            elif self.sites(node) in self._faulty:
                 self.rule_a_fault(node, trace)
             elif node.partners.rescaled:
                 self.describe(node, trace)
@@ -56,9 +61,10 @@ class Anchors:
 
     def expect_again(self, node: Node) -> None:
         """In later layers, the same fault needs no proof."""
-        self._faulty.add(self._sites(node))
+        self._faulty.add(self.sites(node))
 
-    def _sites(self, node: Node) -> Hashable:
+    def sites(self, node: Node) -> Hashable:
+        """The same for a doubt and its repeats in other layers."""
         assert node.partners.doubt is not None
         return node.place.site, self.search.program.site(node.partners.doubt.tensor)
 
@@ -72,7 +78,7 @@ class Anchors:
     def anchor(self, node: Node, trace: Trace) -> bool:
         assert node.tensor is not None
         self.search.claim(node)
-        pairs = node.partners.anchors
+        pairs = tuple(pair for pair in node.partners.anchors if not pair.pooling)
         if node.tensor.numel() < FEW // 2:
             # So few numbers may agree to a few digits by chance.
             pairs = tuple(pair for pair in pairs if not (pair.narrower and pair.verdict.ok))
@@ -96,9 +102,8 @@ class Anchors:
             # Each replica goes on with its own copy, so the reference must allow for any of them.
             values = copies.mean(0)
             variance = np.square(copies - values).max(0)
-        if gathered.dtype.itemsize > tensor.itemsize:
-            # The program may yet round to the reference's dtype.
-            rounding = np.square(FORMATS[tensor.dtype].ulp(values)) / 12
+        if dtype := self._rounding_after(gathered.dtype, tensor.dtype):
+            rounding = np.square(FORMATS[dtype].ulp(values * pair.scale) / pair.scale) / 12
             variance = rounding if variance is None else variance + rounding
         # What is not finite would leave nothing to judge after it.
         known = gathered.covered & np.isfinite(values)
@@ -107,7 +112,22 @@ class Anchors:
             torch.from_numpy(values.reshape(shape)),
             where=None if known.all() else known.reshape(shape),
             variance=None if variance is None else np.nan_to_num(variance).reshape(shape),
+            gain=0 if is_power_of_two(pair.scale) else pair.format.unit,
         )
+
+    def _rounding_after(self, theirs: torch.dtype, ours: torch.dtype) -> torch.dtype | None:
+        """One that may lie between the values that were seen and those that are used."""
+        if theirs.itemsize > ours.itemsize:
+            return ours  # The program may yet round to the reference's dtype.
+        if theirs.itemsize == 2 and not self.search.program.has_dataflow:
+            return theirs  # A compiler may round for the dump, and go on in float32.
+        return None
+
+
+def exhibit(tensor: torch.Tensor, operands: Iterable[torch.Tensor], trace: Trace) -> Exhibit:
+    with np.errstate(over="ignore"):
+        value = trace.value(tensor).astype(np.float32)
+    return Exhibit(value, tuple(each.detach() for each in operands if each.is_floating_point()))
 
 
 def _some_pass(pair: Pair) -> bool:

@@ -7,7 +7,7 @@ last steps are kept, and run again from the program's values.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from ipuverify._budget import VerdictStatus
@@ -15,9 +15,9 @@ from ipuverify._budget.observing import Trace
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor
 from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.gathering import GROSS
+from ipuverify._diagnosis.locate.kinds import is_stored
 from ipuverify._diagnosis.locate.nodes import Node, Ruling, descendants
 from ipuverify._diagnosis.locate.pairs import Pair
-from ipuverify._diagnosis.locate.program import is_stored
 
 # A doubt is tried once a few later pairs pass, or a few fail, or after most of a layer's steps. If
 # that shows nothing, as in a dump of few tensors, it is tried again after a few layers' steps.
@@ -38,6 +38,7 @@ class Doubts:
         self.anchors, self.search = anchors, anchors.search
         self._window: list[Node] = []
         self._tried: set[Node] = set()
+        self._exhibited: set[Hashable] = set()
 
     def add(self, nodes: Iterable[Node], trace: Trace, *, last: bool = False) -> None:
         self._window += nodes
@@ -50,7 +51,9 @@ class Doubts:
     def _consider(self, node: Node, later: list[Node], trace: Trace, last: bool) -> None:
         doubt = node.partners.doubt
         assert doubt is not None
-        if not node.is_leaf and self.search.is_claimed(doubt.layout, but=node):
+        # A capture's weight may serve twice, but a dump has no way to tell a weight from a result.
+        may_share = node.is_leaf and self.search.program.has_dataflow
+        if not may_share and self.search.is_claimed(doubt.layout, but=node):
             return _rule(node, Ruling.NEAR_MISS)
         following = list(descendants(node, later))
         last = last or len(later) >= _LONGEST
@@ -80,10 +83,22 @@ class Doubts:
             for each in node.stretch():
                 self._strike(each)
                 each.partners = replace(each.partners, searched=())
+        if node.partners.holds or self._is_a_repeat(node):
+            for each in node.stretch():
+                each.exhibit = None
         node.tensor = node.step = None
         if not node.is_leaf:
             node.reset = None
         self._tried.discard(node)
+
+    def _is_a_repeat(self, node: Node) -> bool:
+        """Whether an earlier layer differed in the same way, so that its exhibits will do."""
+        if not node.partners.doubt or not node.partners.anchors:
+            return False
+        sites = self.anchors.sites(node)
+        repeats = sites in self._exhibited
+        self._exhibited.add(sites)
+        return repeats
 
     def _strike(self, node: Node) -> None:
         partners = node.partners
@@ -119,7 +134,7 @@ def _goes_unfelt(doubt: Pair, following: list[Node]) -> bool:
         return False
     for node in following:
         if node.partners.passing:
-            return True
+            return not node.partners.rescaled
         if node.partners.doubt and node.partners.doubt.difference < GROSS:
             return False
     return False
@@ -166,7 +181,10 @@ class _Trial:
         ]
         gained = _merit(following[:count]) - _merit(before[:count])
         if rescaled:
-            proven = _passes(now) > _passes(before[:count]) and gained > 0
+            # The factor may change again further on, and still cancel in the end.
+            passed = sum(bool(each.partners.passing) for each in before[:count])
+            again = any(each.partners.rescaled for each in now)
+            proven = _passes(now) > passed and gained > 0 and not again
         elif _passes(now):
             proven = gained > -_CHANCE
         else:

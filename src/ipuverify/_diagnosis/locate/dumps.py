@@ -28,8 +28,14 @@ class Dump:
     incomplete = None
 
     def __init__(
-        self, names: Iterable[Any], read: Callable[[Any], Any], replica_axis: int | None
+        self,
+        names: Iterable[Any],
+        read: Callable[[Any], Any],
+        replica_axis: int | None,
+        *,
+        ordered: bool,
     ) -> None:
+        self.ordered = ordered
         self._names, self._read, self._replica_axis = list(names), read, replica_axis
         if not self._names:
             raise UsageError("the dump holds no tensor")
@@ -71,7 +77,7 @@ def _array(tensor: torch.Tensor) -> Array:
 
 
 def _figures(array: Array) -> StoredRow:
-    sizes = np.abs(array[np.isfinite(array)].astype(np.float64))
+    sizes = np.abs(array[np.isfinite(array)].astype(np.result_type(array, np.float64)))
     return StoredRow(
         offset=0,
         abs_sum=float(sizes.sum()),
@@ -83,7 +89,7 @@ def _figures(array: Array) -> StoredRow:
 
 
 def from_mapping(arrays: Mapping[Any, Any], replica_axis: int | None) -> Dump:
-    return Dump(arrays, arrays.__getitem__, replica_axis)
+    return Dump(arrays, arrays.__getitem__, replica_axis, ordered=True)
 
 
 def from_file(path: Path, replica_axis: int | None) -> Dump:
@@ -92,7 +98,9 @@ def from_file(path: Path, replica_axis: int | None) -> Dump:
         if zipfile.is_zipfile(path):
             return from_mapping(np.load(path, allow_pickle=False), replica_axis)
         file = safetensors.safe_open(path, "pt")
-        return Dump(sorted(file.keys(), key=_naturally), file.get_tensor, replica_axis)
+        return Dump(
+            sorted(file.keys(), key=_naturally), file.get_tensor, replica_axis, ordered=False
+        )
     except UsageError:
         raise
     except (

@@ -9,9 +9,11 @@ import torch
 
 from ipuverify._budget import Budget, Limits
 from ipuverify._budget.formats import Array, as_float64
-from ipuverify._diagnosis.locate.cuts import Shape
-from ipuverify._diagnosis.locate.layouts import MASKED, Layout, Piece
-from ipuverify._diagnosis.locate.program import CapturedProgram, dtype_of
+from ipuverify._diagnosis.locate.kinds import dtype_of
+from ipuverify._diagnosis.locate.layout.cuts import Shape
+from ipuverify._diagnosis.locate.layout.layouts import Layout, Piece
+from ipuverify._diagnosis.locate.layout.likeness import MASKED, fitted
+from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._diagnosis.symptoms import Evidence
 
 # A difference of this share of the values is gross, and a factor this far from 1 is a rescaling.
@@ -48,13 +50,6 @@ class Gathered:
         for values, has in zip(self.copies[1:], filled[1:], strict=True):
             np.copyto(values, self.copies[0], where=~has)
 
-    def equals(self, flat: Array) -> bool:
-        """Bit for bit, which is far quicker than comparing float16 numbers."""
-        if flat.dtype != self.copies[0].dtype or not self.covered.all():
-            return False
-        bits = f"u{flat.itemsize}"
-        return all(np.array_equal(copy.view(bits), flat.view(bits)) for copy in self.copies)
-
     @cached_property
     def wide(self) -> Array:
         return as_float64(torch.from_numpy(np.stack(self.copies)))
@@ -71,9 +66,7 @@ class Gathered:
             self.covered = self.covered & ~hidden
 
     def gain(self, expected: Array) -> float:
-        known = self.covered & np.isfinite(expected) & np.isfinite(self.wide[0])
-        ours, theirs = expected[known], self.wide[0][known]
-        return float(np.vdot(ours, theirs) / np.vdot(ours, ours))
+        return fitted(expected[self.covered], self.wide[0][self.covered]).gain
 
     def selected(self, flat: Array) -> Array:
         """The covered elements of the last axis, in rows and columns if they make a block."""
@@ -107,3 +100,16 @@ class Gathered:
 
     def _blocks(self, flat: Array, piece: Piece) -> Array:
         return self.layout.ours(flat, piece)[piece.ours]
+
+
+def is_a_copy(layout: Layout, program: CapturedProgram, flat: Array) -> bool:
+    """Bit for bit, which is far quicker than gathering and judging a weight."""
+    bits = f"u{flat.itemsize}"
+    for piece in layout.pieces:
+        theirs = program.array(piece.holder)
+        if theirs.dtype != flat.dtype:
+            return False
+        blocks = layout.theirs(theirs.view(bits), piece)[piece.theirs]
+        if not np.array_equal(layout.ours(flat.view(bits), piece)[piece.ours], blocks):
+            return False
+    return layout.share == 1

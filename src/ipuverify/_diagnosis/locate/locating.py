@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ipuverify._diagnosis.locate import dumps
 from ipuverify._diagnosis.locate.anchoring import Anchors
 from ipuverify._diagnosis.locate.answer import Located
 from ipuverify._diagnosis.locate.concluding import conclude
+from ipuverify._diagnosis.locate.kinds import is_matmul
 from ipuverify._diagnosis.locate.places import modules_named
 from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._diagnosis.locate.searching import Search
@@ -70,9 +71,9 @@ def follow(
     watcher = Watcher(Anchors(search, dict(mesh or {"replicas": replicas})))
     with modules_named():
         options.trace(reference, inputs, watcher, limits)
-    if not watcher.endings:
+    if not watcher.results:
         raise UsageError("the reference returns no tensor")
-    return conclude(search, watcher.nodes, watcher.endings, options)
+    return conclude(program, watcher.nodes, watcher.results, options)
 
 
 def opened(captured: Captured, replica_axis: int | None = None) -> CapturedProgram:
@@ -98,7 +99,7 @@ def opened(captured: Captured, replica_axis: int | None = None) -> CapturedProgr
 
 def inferred(program: CapturedProgram) -> dict[str, Any]:
     """The options of `compare` that the program's tensors and settings call for."""
-    products = [each for each in program.computed if each.origin.op == "matmul"]
+    products = list(filter(is_matmul, program.computed))
     sizes: dict[str, float] = defaultdict(float)
     for tensor in products or program.computed:
         sizes[tensor.dtype] += math.prod(tensor.shape) ** 0.5
@@ -107,8 +108,7 @@ def inferred(program: CapturedProgram) -> dict[str, Any]:
     runs = program.recording.runs
     if not program.has_dataflow:
         return options | {"shards": runs[0].replicas}
-    groups = (each.origin.attributes.get("group") for each in program.computed)
-    shards = tuple(sorted({group[1] for group in groups if group} - {1})) or (1,)
+    shards = _shards(program)
     on_hardware = any(run.hardware for run in runs)
     half_gelu = any((t.origin.op, t.dtype) == ("gelu", "float16") for t in program.computed)
     return options | {
@@ -119,3 +119,13 @@ def inferred(program: CapturedProgram) -> dict[str, Any]:
         "variance": "stable" if all(run.stable_norm for run in runs) else "one_pass",
         "gelu": "ipu_half" if on_hardware and half_gelu else "exact",
     }
+
+
+def _shards(program: CapturedProgram) -> tuple[int, ...]:
+    """The numbers of parts that a sum may be made of: replicas, micro-batches, or both."""
+    groups = (each.origin.attributes.get("group") for each in program.computed)
+    counts = {1, *(group[1] for group in groups if group)}
+    # The loss's gradient is taken once for each micro-batch, and no other gradient less often.
+    backward = Counter((t.run, program.site(t)) for t in program.computed if t.origin.gradient)
+    counts |= {count * min(backward.values(), default=1) for count in counts}
+    return tuple(sorted(counts - {1})) or (1,)

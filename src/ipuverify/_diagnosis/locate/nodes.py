@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ipuverify._budget.formats import Array
 from ipuverify._budget.observing import Step
+from ipuverify._device.emulator.capturing.tensors import CapturedTensor
+from ipuverify._diagnosis.locate.kinds import SUMS
 from ipuverify._diagnosis.locate.pairs import Pair
 from ipuverify._diagnosis.locate.places import Place
 
@@ -42,11 +45,16 @@ class Partners:
     @property
     def share(self) -> float:
         """Of the tensor that passes."""
-        return min(1.0, sum(pair.layout.share for pair in self.passing))
+        return min(1.0, round(sum(pair.layout.share for pair in self.passing), 9))
 
     @property
     def fault(self) -> Pair | None:
         return self.doubt if self.ruling is Ruling.FAULT else None
+
+    @property
+    def unsettled(self) -> Pair | None:
+        """A pair that fails, though the reference could not go on from it."""
+        return self.doubt if self.ruling in (Ruling.SUSPECT, Ruling.UNPROVEN) else None
 
     @property
     def holds(self) -> bool:
@@ -70,6 +78,19 @@ class Partners:
         return (self.doubt,) if self.rescaled else (*self.passing, self.doubt)
 
 
+@dataclass(frozen=True)
+class Exhibit:
+    """What is kept of a step that does not pass, for finding the op that is to blame.
+
+    Attributes:
+        value: what the program should have had.
+        operands: as the step saw them.
+    """
+
+    value: Array
+    operands: tuple[Tensor, ...]
+
+
 @dataclass(eq=False)
 class Node:
     """One output of a step, or a weight, table or input, which is a leaf.
@@ -80,6 +101,7 @@ class Node:
         leads: whether it is the first of its step's outputs, which runs the step for all.
         upstream: the nearest anchored nodes that it is computed from.
         gap: the length of the longest chain of unpaired steps from those to here.
+        exhibit: let go of once a later pair shows that the step was right.
         reset: puts back what a leaf held, or what a step wrote over.
     """
 
@@ -87,6 +109,7 @@ class Node:
     place: Place
     parents: tuple["Node", ...] = field(repr=False)
     tensor: Tensor | None = field(repr=False)
+    shape: tuple[int, ...]
     step: Step | None = field(default=None, repr=False)
     is_leaf: bool = False
     moves: bool = False
@@ -94,7 +117,26 @@ class Node:
     partners: Partners = Partners()
     upstream: tuple["Node", ...] = field(default=(), repr=False)
     gap: int = 0
+    exhibit: Exhibit | None = field(default=None, repr=False)
     reset: Callable[[], None] | None = field(default=None, repr=False)
+
+    @property
+    def held(self) -> list[CapturedTensor]:
+        """The program's tensors that the reference goes on from."""
+        return [tensor for pair in self.partners.anchors for tensor in pair.layout.tensors]
+
+    @property
+    def scales(self) -> set[float]:
+        """The factors that the program may have on it: none, or one that came in before."""
+        return {1.0, *(pair.scale for each in self.upstream for pair in each.partners.anchors)}
+
+    @property
+    def is_product(self) -> bool:
+        return self.place.op.endswith("mm")
+
+    @property
+    def is_sum(self) -> bool:
+        return self.place.op in SUMS
 
     def look_back(self) -> None:
         nearest: set[Node] = set()

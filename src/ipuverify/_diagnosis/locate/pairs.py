@@ -1,5 +1,6 @@
 """Judges a tensor of the reference against the program's values, once their layout is known."""
 
+import enum
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -10,13 +11,18 @@ import torch
 from ipuverify._budget import Budget, Limits, Verdict, VerdictStatus, judge, severity
 from ipuverify._budget.formats import FORMATS, Format
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor
-from ipuverify._diagnosis.locate.allowances import blurred
+from ipuverify._diagnosis.locate.blurring import blurred, with_roundings
 from ipuverify._diagnosis.locate.gathering import Gathered
-from ipuverify._diagnosis.locate.layouts import Layout
-from ipuverify._diagnosis.locate.program import dtype_of
+from ipuverify._diagnosis.locate.kinds import dtype_of
+from ipuverify._diagnosis.locate.layout.layouts import Layout
 
 # A measured gain is taken for a round factor if it is within this share of it.
 _ROUND_WITHIN = 0.02
+
+
+class Pooling(enum.StrEnum):
+    MEAN = "mean"
+    SUM = "sum"
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Pair:
         copy: the number of the best copy, which the reference goes on with.
         astray: the replicas whose copy is far from that one.
         narrower: whether the program has fewer bits here than the reference.
-        averages: whether it is one number, of which the copies differ and their mean is right.
+        pooling: if it is one number of which the program has only parts, how those make it.
         looks: the error's pattern, in words.
     """
 
@@ -41,7 +47,7 @@ class Pair:
     copy: int = 0
     astray: frozenset[int] = frozenset()
     narrower: bool = False
-    averages: bool = False
+    pooling: Pooling | None = None
     looks: tuple[str, ...] = ()
 
     @property
@@ -55,9 +61,14 @@ class Pair:
 
 def judged(gathered: Gathered, budget: Budget, limits: Limits, scale: float = 1.0) -> Pair:
     """Every copy is judged, and the verdict is the worst."""
-    if scale != 1 and math.frexp(scale)[0] != 0.5:
+    format = FORMATS[gathered.dtype]
+    if not is_power_of_two(scale):
         # The factor was rounded, and so was the product, at other places between numbers.
-        budget = blurred(budget, FORMATS[gathered.dtype], limits, steps=3)
+        budget = blurred(budget, format, limits, steps=3)
+    if abs(scale) < 1:
+        # The program's smaller values turn subnormal sooner.
+        least = np.full(budget.estimate.shape, format.smallest_normal / abs(scale))
+        budget = with_roundings(budget, format, limits, least, steps=1)
     evidence = gathered.evidence(budget, limits, scale)
     verdicts = [judge(copy, evidence.budget, limits) for copy in evidence.copies]
     verdict = max(verdicts, key=severity)
@@ -67,10 +78,6 @@ def judged(gathered: Gathered, budget: Budget, limits: Limits, scale: float = 1.
     if verdict.status != VerdictStatus.FAIL:
         return pair
     copies = evidence.copies.double()
-    if len(copies) > 1 and verdict.elements == 1:
-        each_rounded = blurred(evidence.budget, FORMATS[gathered.dtype], limits, len(copies))
-        mean = copies.mean(0).to(evidence.copies.dtype)
-        pair = replace(pair, averages=judge(mean, each_rounded, limits).ok)
     wrong = np.stack([evidence.outside(copy).numpy() for copy in copies]).reshape(len(copies), -1)
     for elements, each in zip(wrong, verdicts, strict=True):
         # Errors that fail together rather than singly are those of all who hold them.
@@ -84,15 +91,31 @@ def judged(gathered: Gathered, budget: Budget, limits: Limits, scale: float = 1.
     return replace(pair, replicas=tuple(sorted(replicas)), copy=best, astray=astray)
 
 
+def is_power_of_two(scale: float) -> bool:
+    return abs(math.frexp(scale)[0]) == 0.5
+
+
+def pooled(gathered: Gathered, budget: Budget, limits: Limits) -> Pair | None:
+    """A pair that passes, if the copies of one number differ and their mean or sum is right."""
+    each_rounded = blurred(budget, FORMATS[gathered.dtype], limits, len(gathered.copies))
+    evidence = gathered.evidence(each_rounded, limits, scale=1)
+    parts = evidence.copies.double()
+    for pooling, whole in ((Pooling.MEAN, parts.mean(0)), (Pooling.SUM, parts.sum(0))):
+        verdict = judge(whole.to(gathered.dtype), evidence.budget, limits)
+        if verdict.ok:
+            return Pair(gathered.layout, verdict, pooling=pooling)
+    return None
+
+
 def nearest_scale(gain: float, scales: Collection[float]) -> float:
-    return min(scales, key=lambda scale: abs(math.log(abs(gain / scale) or 1)))
+    return min(scales, key=lambda scale: (scale * gain < 0, abs(math.log(abs(gain / scale) or 1))))
 
 
 def round_scale(gain: float) -> float:
     """The nearest factor that a program may mean: a count, its root, or one over either."""
-    size = max(gain, 1 / gain)
+    size = max(abs(gain), 1 / abs(gain))
     is_whole = abs(size / round(size) - 1) < _ROUND_WITHIN
     whole = round(size) if is_whole else math.sqrt(round(size**2))
     power = 2.0 ** round(math.log2(size))
     chosen = power if abs(size / power - 1) < _ROUND_WITHIN else whole
-    return chosen if gain > 1 else 1 / chosen
+    return math.copysign(chosen if abs(gain) > 1 else 1 / chosen, gain)

@@ -5,7 +5,7 @@ import contextvars
 import re
 import sys
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 
@@ -13,6 +13,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 import ipuverify
+from ipuverify._budget.torch_private import latest_autograd_node, running_autograd_node
 
 _PACKAGE = Path(ipuverify.__file__).parent
 _MACHINERY = (
@@ -25,12 +26,21 @@ _modules: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("modu
 
 @dataclass(frozen=True)
 class Place:
-    """`site` is the same each time that a loop over layers comes to one op."""
+    """
+    Attributes:
+        site: the same each time that a loop over layers comes to one op.
+        gradient_of: for a step of a backward pass, the forward op. The line and module are its.
+    """
 
     op: str
     source: str | None
     module: str
     site: Hashable
+    gradient_of: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"the gradient of {self.gradient_of}" if self.gradient_of else self.op
 
 
 @contextlib.contextmanager
@@ -68,8 +78,24 @@ def modules_named() -> Iterator[None]:
         _modules.reset(token)
 
 
-def here(op: str, detail: Hashable) -> Place:
-    """Of the op that is running. `detail` tells ops apart that one line makes, as in autograd."""
+class Places:
+    """Remembers each forward op, since a backward pass runs from one line in no module."""
+
+    def __init__(self) -> None:
+        self._forward: dict[int, Place] = {}
+
+    def here(self, op: str, detail: Hashable) -> Place:
+        """Of the op that is running. `detail` tells ops apart that one line makes."""
+        place, running = _on_the_stack(op, detail), running_autograd_node()
+        if running is None:
+            self._forward.setdefault(latest_autograd_node(), place)
+        elif forward := self._forward.get(running):
+            site = place.site, forward.site
+            return replace(forward, op=op, site=site, gradient_of=forward.op)
+        return place
+
+
+def _on_the_stack(op: str, detail: Hashable) -> Place:
     frames = [each for each in _stack() if not each.f_code.co_filename.startswith(_MACHINERY)]
     module = _modules.get()[-1] if _modules.get() else ""
     calls = hash(tuple((id(each.f_code), each.f_lasti) for each in frames))

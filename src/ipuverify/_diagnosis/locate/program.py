@@ -3,28 +3,28 @@
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from ipuverify._budget.formats import Array
 from ipuverify._device.emulator.capturing.tensors import CapturedRun, CapturedTensor, TensorRole
-from ipuverify._diagnosis.locate.layouts import Holder
+from ipuverify._diagnosis.locate.kinds import contents, dtype_of, is_collective, is_real, is_stored
+from ipuverify._diagnosis.locate.layout.cuts import Shape
+from ipuverify._diagnosis.locate.layout.layouts import Holder
+from ipuverify._diagnosis.locate.magnitudes import magnitudes_agree, stored_magnitudes
 
 # Arrays that were read are kept up to this size in all, since neighbouring ops ask for the same.
 _KEPT_BYTES, _MOST_KEPT = 16 << 20, 256
 # How many tensors with about the right magnitudes are tried, and how far off those may be.
 _SIMILAR, _SIMILAR_WITHIN = 3, 0.05
-# A sample of this many elements gives a tensor's magnitudes.
-_ENOUGH = 1 << 16
 # How many tensors to either side may hold a table that the reference computes ahead of its use.
 _NEARBY = 128
-_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
-_STORED = (TensorRole.VARIABLE, TensorRole.CONSTANT, TensorRole.INPUT, TensorRole.EARLIER)
+# These round nothing, but they do make new numbers.
+_CHANGING = frozenset({"negate", "abs", "sign", "floor", "ceil", "maximum", "relu", "relu_grad"})
 
 
 class Recording(Protocol):
@@ -39,24 +39,11 @@ class Recording(Protocol):
     @property
     def incomplete(self) -> str | None: ...
 
+    @property
+    def ordered(self) -> bool:
+        """Whether the tensors are in the order of their making."""
+
     def row(self, tensor: CapturedTensor, number: int) -> Array: ...
-
-
-def dtype_of(tensor: CapturedTensor) -> torch.dtype | None:
-    """None for a format that torch lacks."""
-    return _DTYPES.get(tensor.dtype)
-
-
-def is_real(tensor: CapturedTensor) -> bool:
-    """Whether it holds floating-point numbers of 16 bits or more, and at least one."""
-    dtype = dtype_of(tensor)
-    wide = dtype is not None and dtype.is_floating_point and dtype.itemsize > 1
-    return wide and 0 not in tensor.shape
-
-
-def is_stored(tensor: CapturedTensor) -> bool:
-    """Whether the program was given it, and did not compute it."""
-    return tensor.origin.role in _STORED
 
 
 class CapturedProgram:
@@ -86,12 +73,18 @@ class CapturedProgram:
         origin, real = tensor.origin, list(filter(is_real, self.operands(tensor)))
         if not real:
             return None
-        source = self.behind(real[0])
+        source = min(map(self.behind, real), key=is_stored)
         if origin.op.lower() == "cast":
             ours, theirs = dtype_of(tensor), dtype_of(real[0])
             return source if ours and theirs and ours.itemsize >= theirs.itemsize else None
+        if (
+            origin.op == "mul"
+            and tensor.shape != real[0].shape
+            and magnitudes_agree(tensor, real[0])
+        ):
+            return source  # a product with ones, which is how popxl repeats a tensor
         looks_up = origin.op.lower() == "gather" and is_stored(source)
-        moves = origin.exact or origin.role is TensorRole.RESULT
+        moves = (origin.exact and origin.op not in _CHANGING) or origin.role is TensorRole.RESULT
         return source if moves and not looks_up else None
 
     def behind(self, tensor: CapturedTensor) -> CapturedTensor:
@@ -123,8 +116,57 @@ class CapturedProgram:
 
     @cached_property
     def last(self) -> list[CapturedTensor]:
-        """The tensors whose values the program ends with."""
-        return list(map(self.behind, self.sent) if self.has_dataflow else self.tensors[-1:])
+        """The tensors whose values the host gets. A dump does not say."""
+        return list(map(self.behind, self.sent))
+
+    @cached_property
+    def trains(self) -> bool:
+        return any(each.origin.gradient for each in self.computed)
+
+    def shape(self, tensor: CapturedTensor) -> Shape:
+        """A flat shard of a matrix still has rows, which show before a scatter or after a load."""
+        whole = self._matrix_of(tensor) if len(tensor.shape) == 1 else None
+        if whole is None or tensor.shape[0] % whole.shape[-1]:
+            return tensor.shape
+        return tensor.shape[0] // whole.shape[-1], whole.shape[-1]
+
+    def _matrix_of(self, flat: CapturedTensor) -> CapturedTensor | None:
+        tensor: CapturedTensor | None = flat
+        if is_collective(flat):
+            tensor = self.operands(flat)[0]
+        elif flat.origin.role is TensorRole.VARIABLE:
+            while tensor and len(tensor.shape) == 1:
+                tensor = next((t for t in self.users.get(tensor, ()) if t in self._carried), None)
+        return tensor if tensor and sum(length > 1 for length in tensor.shape) > 1 else None
+
+    def position(self, tensor: CapturedTensor) -> int:
+        """Its id, or if its run repeats the ops of an earlier one, that of its like there."""
+        return self._positions[tensor.id]
+
+    @cached_property
+    def _positions(self) -> list[int]:
+        turns: Counter[tuple[int, Hashable]] = Counter()
+        firsts: dict[tuple[Hashable, int], int] = {}
+        positions = []
+        for tensor in self.tensors:
+            site = self.site(tensor)
+            turns[tensor.run, site] += 1
+            positions.append(firsts.setdefault((site, turns[tensor.run, site]), tensor.id))
+        return positions
+
+    def namesakes(self, tensor: CapturedTensor) -> Iterator[list[CapturedTensor]]:
+        """For each number in a dumped tensor's name, the others that differ in it alone."""
+        for pattern in () if self.has_dataflow else _patterns(tensor):
+            others = (each for each in self._by_pattern[pattern] if each is not tensor)
+            yield sorted(others, key=lambda each: (each.id < tensor.id, abs(each.id - tensor.id)))
+
+    @cached_property
+    def _by_pattern(self) -> dict[Hashable, list[CapturedTensor]]:
+        found = defaultdict(list)
+        for tensor in filter(is_real, self.tensors):
+            for pattern in _patterns(tensor):
+                found[pattern].append(tensor)
+        return found
 
     def site(self, tensor: CapturedTensor) -> Hashable:
         """The same for each run of one op: in another layer, micro-batch or step."""
@@ -206,24 +248,15 @@ class CapturedProgram:
     def apart(self, tensor: CapturedTensor, magnitudes: Array, scales: Iterable[float]) -> float:
         """The logarithm of the factor between the mean magnitudes, or NaN if one has none."""
         difference = self._magnitudes[tensor.id, 0] - magnitudes[0]
-        return min(abs(float(difference) - math.log(scale)) for scale in scales)
+        return min(abs(float(difference) - math.log(abs(scale))) for scale in scales)
 
     @cached_property
     def _magnitudes(self) -> Array:
         figures = np.full((len(self.tensors), 2), np.nan)
         for tensor in self.distinct:
             if is_real(tensor) and tensor not in self._carried:
-                sums = ((row.abs_sum, row.square_sum, row.nonzero) for row in tensor.rows)
-                figures[tensor.id] = _logarithms(*map(sum, zip(*sums, strict=True)))
+                figures[tensor.id] = stored_magnitudes(tensor)
         return figures
-
-
-def magnitudes_of(values: Array) -> Array:
-    """Two figures that stay the same whatever the order, the shards and the padding."""
-    sizes = np.abs(values.reshape(-1)[:: 1 + values.size // _ENOUGH | 1], dtype=np.float64)
-    sizes = sizes[np.isfinite(sizes)]
-    sums = sizes.sum(), np.vdot(sizes, sizes), np.count_nonzero(sizes)
-    return np.array(_logarithms(*map(float, sums)), np.float64)
 
 
 def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTensor]:
@@ -235,6 +268,12 @@ def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTe
     return [tensor for run in runs.values() for tensor in run]
 
 
+def _patterns(tensor: CapturedTensor) -> Iterator[Hashable]:
+    """Its name with one number left out."""
+    name = tensor.origin.name
+    return ((name[: each.start()], name[each.end() :]) for each in re.finditer(r"\d+", name))
+
+
 def _holders(tensor: CapturedTensor) -> Iterator[Holder]:
     for row in range(len(tensor.rows)):
         replicas = tuple(replica for replica, held in enumerate(tensor.row_of) if held == row)
@@ -243,15 +282,3 @@ def _holders(tensor: CapturedTensor) -> Iterator[Holder]:
 
 def _bytes(arrays: dict[Holder, Array]) -> int:
     return sum(array.nbytes for array in arrays.values())
-
-
-def contents(tensor: CapturedTensor) -> Hashable:
-    """The same for tensors with the same bytes."""
-    return tensor.part, tensor.shape, tensor.rows
-
-
-def _logarithms(total: float, squares: float, count: float) -> tuple[float, float]:
-    """The logarithms of the mean magnitude and the root mean square, zeros aside."""
-    if not total or not squares:
-        return math.nan, math.nan
-    return math.log(total / count), math.log(squares / count) / 2

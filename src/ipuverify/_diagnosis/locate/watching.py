@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ipuverify._budget.observing import Observer, Step, Trace
 from ipuverify._diagnosis.locate.anchoring import Anchors
+from ipuverify._diagnosis.locate.delivery import delivered
 from ipuverify._diagnosis.locate.doubts import Doubts
 from ipuverify._diagnosis.locate.nodes import Node
-from ipuverify._diagnosis.locate.places import Place, here
-from ipuverify._diagnosis.locate.results import ReferenceResult, check_result
+from ipuverify._diagnosis.locate.places import Place, Places
+from ipuverify._diagnosis.locate.results import ReferenceResult, look_for
 
 # These only move values, but which ones they take from a table is worth checking.
 _LOOK_UPS = frozenset({"embedding", "index", "index_select"})
@@ -23,8 +24,8 @@ class Watcher(Observer):
     def __init__(self, anchors: Anchors) -> None:
         self.anchors, self.doubts = anchors, Doubts(anchors)
         self.nodes: list[Node] = []
-        self.endings: list[ReferenceResult] = []
-        self._numbers = itertools.count()
+        self.results: list[ReferenceResult] = []
+        self._numbers, self._places = itertools.count(), Places()
         self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node]
         self._writers = weakref.WeakKeyDictionary()
         self._leaves: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Node]]
@@ -39,7 +40,7 @@ class Watcher(Observer):
         if relabels or not written or (step.op == "_to_copy" and not parents):
             return
         detail = tuple(each.shape for each in step.inputs), tuple(p.place.op for p in parents)
-        place = here(step.op, detail)
+        place = self._places.here(step.op, detail)
         given = [
             each
             for each, storage in zip(step.inputs, operands, strict=True)
@@ -58,7 +59,7 @@ class Watcher(Observer):
         self.doubts.add(self.nodes[first:], trace)
 
     def _node(self, place: Place, parents: tuple[Node, ...], tensor: Tensor) -> Node:
-        self.nodes.append(Node(next(self._numbers), place, parents, tensor))
+        self.nodes.append(Node(next(self._numbers), place, parents, tensor, tuple(tensor.shape)))
         return self.nodes[-1]
 
     def _paired_leaves(
@@ -88,13 +89,22 @@ class Watcher(Observer):
 
     def finish(self, results: Mapping[str, Tensor], trace: Trace) -> None:
         self.doubts.add([], trace, last=True)
-        for name, tensor in results.items():
-            writer = self._writers.get(tensor.untyped_storage())
-            place = writer.place if writer else Place("input", None, "", name)
-            node = self._node(place, (writer,) if writer else (), tensor)
-            node.look_back()
-            self.endings.append(check_result(name, node, self.anchors, trace))
-            node.tensor = None
+        paired = {tensor for node in self.nodes for tensor in node.held}
+        found = [
+            look_for(name, self._result(name, tensor), self.anchors, trace)
+            for name, tensor in results.items()
+            if tensor.numel() or not any(each.numel() for each in results.values())
+        ]
+        self.results = delivered(found, paired, self.anchors, trace)
+        for each in found:
+            each.node.tensor = None
+
+    def _result(self, name: str, tensor: Tensor) -> Node:
+        writer = self._writers.get(tensor.untyped_storage())
+        place = writer.place if writer else Place("input", None, "", name)
+        node = self._node(place, (writer,) if writer else (), tensor)
+        node.look_back()
+        return node
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Loads the reference and its inputs, locates, and leaves a record."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from ipuverify._budget.options import Options
+from ipuverify._diagnosis.locate import concluding, watching
+from ipuverify._diagnosis.locate.kinds import INTEGERS
 from ipuverify._diagnosis.locate.locating import follow, inferred, opened
 from ipuverify._diagnosis.locate.program import CapturedProgram
 from ipuverify._errors import ExitStatus, UsageError
@@ -53,13 +56,21 @@ def locate_and_record(request: LocateRequest) -> ExitStatus:
         except (UsageError, MemoryError):
             raise
         except Exception as error:
-            if request.model:
+            if request.model or _is_ours(error):
                 raise
             reason = first_line(f"{type(error).__name__}: {error}")
             raise UsageError(f"the reference {subject} raised {reason}") from error
         record.add(*entries(found, request.capture.name))
     print(found, *record.summary(table=False), sep="\n")
     return record.status
+
+
+def _is_ours(error: Exception) -> bool:
+    """Pairing runs inside the reference's own calls, so its errors come out of those too."""
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return not {watching.__name__, concluding.__name__}.isdisjoint(modules)
 
 
 def _model(request: LocateRequest, program: CapturedProgram, options: Options) -> Call:
@@ -81,7 +92,7 @@ def _model(request: LocateRequest, program: CapturedProgram, options: Options) -
 
 def _captured_tokens(program: CapturedProgram) -> list[list[int]]:
     """What the first replica got in its first stream of integers, as [sequences, tokens]."""
-    streams = [each for each in program.inputs if each.dtype.startswith(("int", "uint"))]
+    streams = [each for each in program.inputs if each.dtype.startswith(INTEGERS)]
     if not streams:
         raise UsageError("give the tokens that the program ran on, as --prompt or --token-ids")
     runs = [each for each in streams if program.site(each) == program.site(streams[0])]

@@ -57,7 +57,9 @@ class Original:
         """`values` has every tensor of `converted`."""
         found = self._pair(converted, values, options)
         results = {name: x for name, x in self.ranges.results.items() if isinstance(x, Tensor)}
-        if found.ok and (faults := tuple(misplaced(converted, values, results))):
+        if found.status != VerdictStatus.FAIL and (
+            faults := tuple(misplaced(converted, values, results))
+        ):
             return dataclasses.replace(found, status=VerdictStatus.FAIL, faults=faults)
         return found
 

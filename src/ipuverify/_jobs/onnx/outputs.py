@@ -1,7 +1,7 @@
 """Checks that a file gives each of its original's results as the output that stands for it.
 
-`locate` is content to find a result anywhere in a program. So it passes a file whose outputs are
-swapped, or that goes on to make something quite different of a result.
+`locate` knows no names. So it passes a file whose outputs are swapped, and does not fail one that
+goes on to make something quite different of a result.
 """
 
 import math

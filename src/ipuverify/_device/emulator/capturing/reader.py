@@ -54,6 +54,8 @@ class _Index:
 class Capture:
     """Every tensor that a program made on the emulator, in the order of their making."""
 
+    ordered = True
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().absolute()
         checked_header(self.folder)

@@ -32,6 +32,9 @@ class Axis(NamedTuple):
     stride: int
 
 
+Axes = tuple[Axis, ...]
+
+
 class Samples(NamedTuple):
     """Offsets from a block's start on each side. The `short` blocks have those in `present`."""
 
@@ -45,8 +48,8 @@ class Samples(NamedTuple):
 class Grid:
     """One side of a cut: the axes along which a block extends, and the others."""
 
-    inner: tuple[Axis, ...]
-    outer: tuple[Axis, ...]
+    inner: Axes
+    outer: Axes
 
     @property
     def strides(self) -> Shape:
@@ -139,12 +142,34 @@ def cuts(reference: Shape, program: Shape) -> tuple[Cut, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def _axes(shape: Shape) -> tuple[Axis, ...]:
+def matrix_cuts(reference: Shape, program: Shape) -> list[Cut]:
+    """Those that keep the matrices in the reference's last two axes, along any of the program's."""
+    ours, theirs = _axes(reference), _axes(program)
+    mine = ours[-max(1, sum(length > 1 for length in reference[-2:])) :]
+    rank = min(len(mine), len(theirs))
+    aligned = [
+        _aligned(ours, some, theirs, partners)
+        for some in itertools.combinations(mine, rank)
+        for partners in itertools.permutations(theirs, rank)
+    ][::-1]
+    # Where whole matrices fit, a few columns that agree along other axes are a coincidence.
+    whole = tuple(axis.length for axis in mine)
+    aligned = [cut for cut in aligned if cut.block == whole] or aligned
+    return list(dict.fromkeys([*aligned, *map(_by_common_divisor, aligned)]))
+
+
+def whole_cut(shape: Shape) -> Cut:
+    """One block, which is all of both tensors."""
+    axes = _axes(shape)
+    return _aligned(axes, axes, axes, axes)
+
+
+def _axes(shape: Shape) -> Axes:
     axes = (Axis(length, math.prod(shape[i + 1 :])) for i, length in enumerate(shape))
     return tuple(axis for axis in axes if axis.length > 1) or (Axis(1, 1),)
 
 
-def _views(shape: Shape) -> list[tuple[Axis, ...]]:
+def _views(shape: Shape) -> list[Axes]:
     """As it is, as rows, with all but its first axis merged, and flat."""
     lengths, size = [axis.length for axis in _axes(shape)], math.prod(shape)
     shapes = shape, (size // lengths[-1], lengths[-1]), (lengths[0], size // lengths[0]), (size,)
@@ -156,11 +181,16 @@ def _alignments(reference: Shape, program: Shape) -> Iterator[Cut]:
         rank = min(len(ours), len(theirs))
         for mine in itertools.combinations(ours, rank):
             for partners in itertools.permutations(theirs, rank):
-                block = tuple(min(a.length, b.length) for a, b in zip(mine, partners, strict=True))
-                yield Cut(block, _grid(ours, mine), _grid(theirs, partners))
+                yield _aligned(ours, mine, theirs, partners)
 
 
-def _grid(axes: tuple[Axis, ...], inner: tuple[Axis, ...]) -> Grid:
+def _aligned(ours: Axes, mine: Axes, theirs: Axes, partners: Axes) -> Cut:
+    """With `mine`, which are some of `ours`, laid on `partners`, which are some of `theirs`."""
+    block = tuple(min(a.length, b.length) for a, b in zip(mine, partners, strict=True))
+    return Cut(block, _grid(ours, mine), _grid(theirs, partners))
+
+
+def _grid(axes: Axes, inner: Axes) -> Grid:
     return Grid(inner, tuple(axis for axis in axes if axis not in inner))
 
 
