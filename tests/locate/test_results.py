@@ -180,3 +180,11 @@ def test_a_token_is_judged_as_a_result():
     assert locate(dump, choose, X).ok
     found = locate(dump | {"tokens": dump["tokens"].roll(1)}, choose, X)
     assert [each.name for each in found.faults] == ["tokens"]
+
+
+def test_a_result_that_is_lacking_is_not_passed_for_being_like_another():
+    def both(x):
+        return product(x), x @ (W + W.flip(0) / 8)
+
+    found = locate({"y": Y}, both, X)
+    assert found.status == "inconclusive" and found.missing == ("[1]",)

@@ -23,7 +23,9 @@ def conclude(
         nodes = _within_reach(nodes)
     trust = Trust(program, nodes)
     found = faults(trust, nodes, results)
-    missing = tuple(each.name for each in results if each.fate is Fate.MISSING)
+    # If no op is to blame for a wrong result, what was taken for it was something else.
+    lacking = (Fate.MISSING,) if found else (Fate.MISSING, Fate.WRONG)
+    missing = tuple(each.name for each in results if each.fate in lacking)
     statuses = [VerdictStatus.PASS, *(fault.verdict.status for fault in found)]
     if missing or not results or program.recording.incomplete:
         statuses.append(VerdictStatus.INCONCLUSIVE)

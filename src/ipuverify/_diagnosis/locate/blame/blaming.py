@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ipuverify._budget import Verdict
+from ipuverify._budget import Verdict, VerdictStatus
 from ipuverify._budget.formats import HALF
 from ipuverify._device.emulator.capturing.tensors import CapturedTensor, TensorRole
 from ipuverify._diagnosis.locate.answer import Fault, Kind, Paired
@@ -59,7 +59,7 @@ def faults(trust: Trust, nodes: list[Node], results: Iterable[ReferenceResult]) 
             folded[key] = replace(folded[key], repeats=(*folded[key].repeats, fault))
         elif found.stands_alone or not after_a_gross_one:
             folded[key] = fault
-            after_a_gross_one |= found.is_gross
+            after_a_gross_one |= found.is_gross and fault.verdict.status == VerdictStatus.FAIL
     return list(folded.values())
 
 
@@ -94,12 +94,20 @@ class _Blame:
             self._symptoms.add(sites)
             self._by_site.setdefault(program.site(culprit.tensor), culprit)
             order = program.position(culprit.tensor) if program.has_dataflow else node.number
-            fault = self._fault(culprit, symptom)
-            is_near = scene.seen is not None and culprit.tensor in self.trust.unexplained(
-                scene.seen
-            )
-            found = _Found(fault, order, scene.is_gross, is_near and _stands_alone(symptom))
+            alone = self._stands_alone(culprit, symptom)
+            found = _Found(self._fault(culprit, symptom), order, scene.is_gross, alone)
             self.found.setdefault(culprit.tensor, found)
+
+    def _stands_alone(self, culprit: Culprit, symptom: Symptom) -> bool:
+        """After a gross fault, tensors pair by chance or in a wrong layout until some pass."""
+        node, seen, fault = symptom.node, symptom.tensor, symptom.node.partners.fault
+        if seen is None or culprit.tensor not in self.trust.unexplained(seen):
+            return False
+        if node.is_leaf or is_stored(seen):
+            return True
+        earlier = (each for step in node.stretch() for each in step.upstream if not each.is_leaf)
+        recovered = all(each.partners.passing and not each.partners.doubt for each in earlier)
+        return recovered and fault is not None and not fault.astray and node.gap <= _AT_ONCE
 
     def _again(self, scene: Scene) -> Culprit | None:
         """An op that was to blame in an earlier layer, if this symptom comes from it too."""
@@ -147,14 +155,3 @@ class _Blame:
             scalar = is_real(tensor) and math.prod(tensor.shape) == 1
             if scalar and tensor.origin.role is TensorRole.CONSTANT:
                 yield float(self.program.recording.row(tensor, 0).item())
-
-
-def _stands_alone(symptom: Symptom) -> bool:
-    """After a gross fault, tensors pair by chance or in a wrong layout until some pass again."""
-    node = symptom.node
-    if node.is_leaf or (symptom.tensor and is_stored(symptom.tensor)):
-        return True
-    earlier = (each for step in node.stretch() for each in step.upstream if not each.is_leaf)
-    recovered = all(each.partners.passing and not each.partners.doubt for each in earlier)
-    fault = node.partners.fault
-    return recovered and fault is not None and not fault.astray and node.gap <= _AT_ONCE

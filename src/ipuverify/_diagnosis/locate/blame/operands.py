@@ -120,11 +120,10 @@ def spoiling_view(trust: Trust, op: CapturedTensor, steps: Sequence[Node]) -> Ca
         chain = _views(trust, operand)
         if is_stored(chain[0]):
             continue
-        for later, view in zip([None, *chain[:0:-1]], chain[::-1], strict=True):
-            if any(_holds(trust, view, values) for values in wanted):
-                if later:
-                    return later
-                break
+        holds = (any(_holds(trust, view, values) for values in wanted) for view in chain[::-1])
+        # How many views come after the last that still holds them.
+        if spoilt := next((count for count, does in enumerate(holds) if does), 0):
+            return chain[-spoilt]
     return None
 
 
