@@ -188,3 +188,12 @@ def test_a_result_that_is_lacking_is_not_passed_for_being_like_another():
 
     found = locate({"y": Y}, both, X)
     assert found.status == "inconclusive" and found.missing == ("[1]",)
+
+
+def test_a_last_step_that_hardly_changes_its_operand_is_not_paired_with_that():
+    def norm(y):
+        return torch.nn.functional.layer_norm(y, [24])
+
+    dump = {"y": Y, "once": norm(Y), "twice": norm(norm(Y))}
+    found = locate(dump, lambda x: norm(norm(product(x))), X)
+    assert found.ok and found.paired_ops == 3

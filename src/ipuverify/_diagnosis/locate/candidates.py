@@ -55,7 +55,11 @@ def families(
     else:
         starts = [*starts[:1], *latest[:1]] or program.computed[:1]
         depth = _DUMP_DEPTH
-        levels = itertools.chain([starts[-1:]], program.after(starts, depth))
+        later, again = program.after(starts, depth), starts[-1:]
+        # A step that changes little would pass with its own operand, so the next tensor goes first.
+        is_its_operand = flowing and again and again[0] in flowing[0].held
+        first = list(itertools.islice(later, 1)) if is_its_operand else []
+        levels = itertools.chain(first, [again], later)
     near = _NEAR + min(node.gap, _NEAR - 1)
     for distance, level in enumerate(levels):
         likely = not near <= distance < depth
