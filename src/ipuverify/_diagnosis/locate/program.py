@@ -77,12 +77,8 @@ class CapturedProgram:
         if origin.op.lower() == "cast":
             ours, theirs = dtype_of(tensor), dtype_of(real[0])
             return source if ours and theirs and ours.itemsize >= theirs.itemsize else None
-        if (
-            origin.op == "mul"
-            and tensor.shape != real[0].shape
-            and magnitudes_agree(tensor, real[0])
-        ):
-            return source  # a product with ones, which is how popxl repeats a tensor
+        if _only_repeats(tensor, real[0]):
+            return source
         looks_up = origin.op.lower() == "gather" and is_stored(source)
         moves = (origin.exact and origin.op not in _CHANGING) or origin.role is TensorRole.RESULT
         return source if moves and not looks_up else None
@@ -140,7 +136,7 @@ class CapturedProgram:
         return tensor if tensor and sum(length > 1 for length in tensor.shape) > 1 else None
 
     def position(self, tensor: CapturedTensor) -> int:
-        """Its id, or if its run repeats the ops of an earlier one, that of its like there."""
+        """Its id, or that of the same op in the first run, if its own run repeats that one."""
         return self._positions[tensor.id]
 
     @cached_property
@@ -266,6 +262,12 @@ def _without_repeated_runs(tensors: Sequence[CapturedTensor]) -> list[CapturedTe
         run = list(group)
         runs.setdefault(tuple(contents(each) for each in run if not is_stored(each)), run)
     return [tensor for run in runs.values() for tensor in run]
+
+
+def _only_repeats(tensor: CapturedTensor, operand: CapturedTensor) -> bool:
+    """Whether it is a product with ones, which is how popxl repeats a tensor."""
+    broadcasts = tensor.origin.op == "mul" and tensor.shape != operand.shape
+    return broadcasts and magnitudes_agree(tensor, operand)
 
 
 def _patterns(tensor: CapturedTensor) -> Iterator[Hashable]:

@@ -200,8 +200,8 @@ class _Attempt:
         known = self.search.cuts.get(self.node.place.site, {}).get(site)
         layout = find_layout(self.values, self.shape, arrays, ways, known)
         if self._may_be_over_a_cache(family) and not (layout and layout.unlikeness < ALIKE):
-            seen = np.tril(self.values.reshape(self.shape)).reshape(-1)
-            layout = find_layout(seen, self.shape, arrays, ways, known) or layout
+            up_to_each_token = np.tril(self.values.reshape(self.shape)).reshape(-1)
+            layout = find_layout(up_to_each_token, self.shape, arrays, ways, known) or layout
         if layout and layout.unlikeness < _HOPELESS:
             pair = self._judged[id(layout)] = self.pair(layout)
             if pair.verdict.ok:
@@ -213,7 +213,7 @@ class _Attempt:
         return False
 
     def _may_be_over_a_cache(self, family: Family) -> bool:
-        """There, each step has one row of the attention scores, with zeros for the later tokens."""
+        """Over a cache, each run has one row of the scores, with zeros for the later tokens."""
         first, square = family.tensors[0], len(self.shape) > 1 and self.shape[-1] == self.shape[-2]
         has_zeros = first.rows[0].nonzero < math.prod(first.shape)
         return square and has_zeros and first.run != family.tensors[-1].run
@@ -231,12 +231,16 @@ class _Attempt:
         return 0 if self._covered is None else float(self._covered.mean())
 
     def _add(self, pair: Pair) -> bool:
-        covered = self._coverage(pair.layout)
-        if self._covered is not None and not (covered & ~self._covered).any():
+        if not self._covers_more(pair.layout):
             return False
+        covered = self._coverage(pair.layout)
         self._covered = covered if self._covered is None else covered | self._covered
         self.passing.append(pair)
         return True
+
+    def _covers_more(self, layout: Layout) -> bool:
+        """Whether it places an element that no passing pair does."""
+        return self._covered is None or bool((self._coverage(layout) & ~self._covered).any())
 
     def _coverage(self, layout: Layout) -> Array:
         return np.ones(1, bool) if layout.share == 1 else layout.covers(self.tensor.numel())
@@ -248,8 +252,7 @@ class _Attempt:
 
         found = Partners(tuple(self.passing), searched=tuple(self.searched))
         for layout in sorted(self.others, key=evidence, reverse=True):
-            adds = self._covered is None or (self._coverage(layout) & ~self._covered).any()
-            if adds and self._may_be_wrong(layout):
+            if self._covers_more(layout) and self._may_be_wrong(layout):
                 pair = self._judged.get(id(layout)) or self.pair(layout)
                 if pair.verdict.ok:
                     return replace(found, passing=(*self.passing, pair))
